@@ -1,0 +1,47 @@
+"""Jupyter magics that show why PyTorch training is slow. Start with ``%load_ext nbperf``.
+
+Names are imported on first use, so that loading the extension does not import torch.
+"""
+
+from __future__ import annotations
+
+import importlib as _importlib
+import typing as _typing
+
+from nbperf._version import __version__
+from nbperf.core.errors import NbperfError
+
+if _typing.TYPE_CHECKING:
+    from nbperf.api import compile_bench, profile_fit, tc_check
+    from nbperf.magics import load_ipython_extension, unload_ipython_extension
+    from nbperf.storage import load
+
+_HOMES = {
+    "compile_bench": "api",
+    "profile_fit": "api",
+    "tc_check": "api",
+    "load": "storage",
+    "load_ipython_extension": "magics",
+    "unload_ipython_extension": "magics",
+}
+
+__all__ = [
+    "NbperfError",
+    "__version__",
+    "compile_bench",
+    "load",
+    "load_ipython_extension",
+    "profile_fit",
+    "tc_check",
+    "unload_ipython_extension",
+]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nbperf' has no attribute {name!r}")
+    return getattr(_importlib.import_module(f"nbperf.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,45 @@
+"""The parts of autograd, tensors and loaders that have no public name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+from torch.utils.data import dataloader
+
+#: Both ``backward`` and ``grad`` go through this call, however the user imported them.
+RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
+LoaderIterator: Any = dataloader._BaseDataLoaderIter
+
+
+def next_sequence_nr() -> int:
+    """The number that this thread's next autograd node will get."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def running_sequence_nr() -> int | None:
+    """The number of the node whose backward is running, or ``None`` outside backward."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    hooks = (tensor._backward_hooks, getattr(tensor, "_post_accumulate_grad_hooks", None))
+    return [each for each in hooks if each is not None]
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """The tensors inside nested tuples, lists, dicts and registered output classes."""
+    return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def detached(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory without autograd. Works on a lazy module's parameters, which refuse most calls."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.data
+
+
+def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
+    """Whether a tensor keeps its values in other tensors, as DTensor and quantised weights do."""
+    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))

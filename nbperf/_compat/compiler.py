@@ -1,0 +1,172 @@
+"""Compiling for a trial: apart from the user's own compiled code, with proof that it ran, and removable."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import inspect
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch._dynamo import convert_frame, pgo, utils
+
+from nbperf.core.patching import Patches
+
+_ISOLATES = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+_numbers = itertools.count()
+
+
+def modes() -> list[str]:
+    return list(torch._inductor.list_mode_options())
+
+
+def uses_cuda_graphs(mode: str) -> bool:
+    return bool(torch._inductor.list_mode_options(mode).get("triton.cudagraphs"))
+
+
+def backends() -> list[str]:
+    return list(torch.compiler.list_backends(exclude_tags=()))
+
+
+def _entries(code: CodeType) -> int:
+    return len(eval_frame._debug_get_cache_entry_list(code))
+
+
+class Footprint:
+    """The code objects that trials have compiled. ``torch._dynamo.reset()`` would wipe the user's too."""
+
+    def __init__(self) -> None:
+        self._codes: dict[int, tuple[CodeType, bool]] = {}
+
+    def note(self, code: CodeType) -> None:
+        if id(code) not in self._codes:
+            self._codes[id(code)] = code, _entries(code) > 0
+
+    def most_entries(self) -> int:
+        return max((_entries(code) for code, _ in self._codes.values()), default=0)
+
+    def remove(self) -> bool:
+        """Whether all is gone. A cache cannot lose single entries, so ours stay in one that the user's code shares."""
+        alone = not any(shared for _, shared in self._codes.values())
+        for code, shared in self._codes.values():
+            if not shared:
+                eval_frame.reset_code(code)
+                utils.guard_failures.pop(code, None)
+        self._codes.clear()
+        gc.collect()
+        return alone
+
+
+class Compiler:
+    """One variant's compiler. ``calls`` counts the compiled graphs that really ran."""
+
+    def __init__(self, footprint: Footprint, backend: Any, mode: str, dynamic: bool | None, fullgraph: bool) -> None:
+        self.calls = 0
+        #: Whether Dynamo has looked at any code.
+        self.traced = False
+        #: The number of operators in each graph that Dynamo captured.
+        self.graphs: list[int] = []
+        self._footprint, self._options = footprint, {"dynamic": dynamic, "fullgraph": fullgraph}
+        self._backend, self._mode = backend, mode
+        self._shapes: Any = collections.defaultdict(pgo.CodeState)
+        self._limit = torch._dynamo.config.recompile_limit + (0 if _ISOLATES else footprint.most_entries())
+
+        def counting_backend(graph: Any, inputs: Any) -> Callable[..., Any]:
+            return self._compile_graph(graph, inputs)
+
+        self._counting_backend = counting_backend
+
+    def _compile_graph(self, graph: Any, inputs: Any) -> Callable[..., Any]:
+        self.graphs.append(sum(node.op.startswith("call_") for node in graph.graph.nodes))
+        if self._backend == "inductor":
+            real: Any = torch._TorchCompileInductorWrapper(self._mode, None, self._options["dynamic"])
+        else:
+            real = torch._TorchCompileWrapper(self._backend, self._mode, None, self._options["dynamic"])
+        compiled = real(graph, inputs)
+
+        def counted(*args: Any) -> Any:
+            self.calls += 1
+            return compiled(*args)
+
+        return counted
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        # A code object has few cache slots, so each variant gets its own.
+        entry.__code__ = entry.__code__.replace(co_name=f"variant_{next(_numbers)}")
+        options: dict[str, Any] = {**self._options, **({"isolate_recompiles": True} if _ISOLATES else {})}
+        return torch.compile(entry, backend=self._counting_backend, **options)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """While this variant runs. What it learns of changing shapes must not reach the others, or the user."""
+
+        def noting(add: Callable[[CodeType], None]) -> Callable[[CodeType], None]:
+            def note(code: CodeType) -> None:
+                self.traced = True
+                self._footprint.note(code)
+                add(code)
+
+            return note
+
+        with Patches() as patches, torch._dynamo.config.patch(recompile_limit=self._limit):
+            patches.set(pgo, "_CODE_STATE", self._shapes)
+            patches.wrap(convert_frame.input_codes, "add", noting)
+            with torch.compiler.set_stance("default"):
+                yield
+
+
+@contextlib.contextmanager
+def without_caches(folder: str) -> Iterator[None]:
+    """Compile into an empty folder. The user's caches on disk are neither read nor changed."""
+    from torch._inductor.utils import fresh_cache
+
+    with fresh_cache(dir=folder, delete=False):
+        yield
+
+
+def cache_counts() -> tuple[int, int]:
+    """How many graphs have come from torch's compile cache, and how many have not."""
+    counts = utils.counters["inductor"]
+    return counts["fxgraph_cache_hit"], counts["fxgraph_cache_miss"] + counts["fxgraph_cache_bypass"]
+
+
+def logging_seconds() -> float:
+    """The time that torch has spent on writing the records that ``listening`` asks for."""
+    return float(sum(torch._logging._internal.structured_logging_overhead.values()))
+
+
+class _Listener(logging.Handler):
+    def __init__(self, hear: Callable[[str, str], None]) -> None:
+        super().__init__()
+        self._hear = hear
+
+    def emit(self, record: logging.LogRecord) -> None:
+        metadata, payload = getattr(record, "metadata", None), getattr(record, "payload", None)
+        if metadata and isinstance(payload, str):
+            kind = next(iter(metadata))
+            self._hear(metadata[kind]["name"] if kind == "artifact" else kind, payload)
+        elif metadata is None and record.levelno >= logging.WARNING:
+            self._hear("warning", record.getMessage())
+
+
+@contextlib.contextmanager
+def listening(hear: Callable[[str, str], None]) -> Iterator[None]:
+    """Pass each of the compiler's structured records and warnings to ``hear``, as a kind and a text."""
+    listener = _Listener(hear)
+    loggers = [logging.getLogger(name) for name in ("torch.__trace", "torch._dynamo", "torch._inductor")]
+    for logger in loggers:
+        logger.handlers.insert(0, listener)  # First, since torch's own removes itself in mid-iteration.
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(listener)

@@ -1,0 +1,34 @@
+"""Asking about GPUs without starting work on them."""
+
+from __future__ import annotations
+
+import torch
+
+
+def devices_in_use() -> list[int]:
+    """The GPUs on which this process has a context. Touching any other would take memory there."""
+    if not torch.cuda.is_initialized():
+        return []
+    return [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
+
+
+def generators() -> tuple[torch.Generator, ...]:
+    """Every GPU's default generator. Their state lives on the host."""
+    if not torch.cuda.is_available():
+        return ()
+    torch.cuda.init()
+    return tuple(torch.cuda.default_generators)
+
+
+#: The call behind ``torch.cuda.synchronize``. User code names the public function, and compiled code guards on it.
+SYNCHRONIZE = (torch._C, "_cuda_synchronize")
+
+
+def wait_for(stream: torch.cuda.Stream) -> None:
+    """``stream.synchronize()``, past any wrapper on it."""
+    torch._C._CudaStreamBase.synchronize(stream)
+
+
+def allocated(index: int) -> int:
+    """``torch.cuda.memory_allocated``, several times faster for not flattening every statistic."""
+    return int(torch._C._cuda_memoryStats(index)["allocated_bytes"]["all"]["current"])

@@ -1,0 +1,47 @@
+"""Seeing every ATen operator, after autocast and in backward too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+#: Receives an operator's name, its arguments and a function that runs it, and returns that function's result.
+Handler = Callable[[str, tuple[Any, ...], Callable[[], Any]], Any]
+
+
+class OperatorMode(_python_dispatch.TorchDispatchMode):
+    """Hands the operators in ``wanted`` to a handler, and runs all others as they are."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, wanted: Callable[[str], bool], composite: Callable[[str], bool], handler: Handler) -> None:
+        super().__init__()
+        self._wanted, self._composite, self._handler = wanted, composite, handler
+        self._entered = self.listening = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.listening and isinstance(func, torch._ops.OpOverload):
+            name = func._opname
+            # Without autograd, as under inference_mode, `linear` and its kind arrive whole.
+            if self._composite(name) and func.has_kernel_for_dispatch_key(_COMPOSITE):
+                with self:
+                    return func._op_dk(_COMPOSITE, *args, **kwargs)
+            if self._wanted(name):
+                return self._handler(name, args, lambda: func(*args, **kwargs))
+        return func(*args, **kwargs)
+
+    def start(self) -> None:
+        self.__enter__()
+        self._entered = self.listening = True
+
+    def stop(self) -> None:
+        """Modes are a stack. Under one of the user's, this only falls silent, and is to be stopped again later."""
+        self.listening = False
+        if self._entered and _python_dispatch._get_current_dispatch_mode() is self:
+            self._entered = False
+            self.__exit__(None, None, None)

@@ -1,0 +1,81 @@
+"""torch.profiler, driven by hand and read without building its slow Python event tree."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.autograd import profiler
+
+#: A context manager that leaves a named range in the recording, at about a microsecond each.
+Range: Any = torch._C._profiler._RecordFunctionFast
+#: Every torch profiler passes through this before it starts.
+PREPARE = (profiler.profile, "_prepare_trace")
+_recording = False
+
+
+def is_busy() -> bool:
+    """Whether someone else is profiling. A second profiler would leave both without events."""
+    return bool(torch.autograd._profiler_enabled() or profiler._is_profiler_enabled)
+
+
+def listen(on: bool) -> None:
+    """Pause or resume the recording of this thread's operators."""
+    torch.autograd._enable_record_function(on)
+
+
+def _deafen_child() -> None:
+    """A loader's worker that is forked in mid-recording would record for ever."""
+    if _recording:
+        listen(False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_deafen_child)
+
+
+@contextlib.contextmanager
+def _default_environment(name: str, value: str) -> Iterator[None]:
+    if name in os.environ:
+        yield
+        return
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
+
+
+class Recording:
+    """One recording. It is prepared when built, and must be stopped even if it was never started."""
+
+    def __init__(self, *, shapes: bool = False, memory: bool = False, gpu: bool = True) -> None:
+        self.started = False
+        self._profile = profiler.profile(
+            use_device="cuda" if gpu and torch.cuda.is_available() else None,
+            use_kineto=True,
+            record_shapes=shapes,
+            profile_memory=memory,
+        )
+        with _default_environment("KINETO_LOG_LEVEL", "6"):
+            self._profile._prepare_trace()
+
+    def start(self) -> None:
+        global _recording
+        self._profile._start_trace()
+        self.started = _recording = True
+
+    def stop(self) -> Any:
+        """The result, whose ``events()`` are raw. Synchronise first: this does not."""
+        global _recording
+        if not self.started:
+            self.start()
+        _recording = False
+        listen(True)
+        # With a device set, leaving would synchronise the current GPU and so create a context on it.
+        self._profile.use_device = None
+        self._profile.__exit__(None, None, None)
+        return self._profile.kineto_results

@@ -1,0 +1,174 @@
+"""The tools from Python. The ``run_*`` functions are the same tools for the magics, which bring a cell."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any
+
+from torch import nn
+
+from nbperf import integrations
+from nbperf.bench import run as bench
+from nbperf.bench.options import Options
+from nbperf.bench.report import CompileBenchReport
+from nbperf.core import gpus
+from nbperf.core.errors import NbperfError
+from nbperf.core.progress import Progress, silent
+from nbperf.core.workload import Workload
+from nbperf.fit import run as fit
+from nbperf.fit.report import ProfileReport
+from nbperf.fit.session import Session
+from nbperf.fit.windows import Schedule
+from nbperf.tensorcores import run as tensorcores
+from nbperf.tensorcores.collect import Collector
+from nbperf.tensorcores.report import TensorCoreReport
+
+
+def _step_limit(steps: int | None) -> int | None:
+    if steps is not None and (type(steps) is not int or steps < 1):
+        raise NbperfError(f"steps must be a whole number of at least 1, not {steps!r}.")
+    return steps
+
+
+def _call(function: Any, args: Sequence[object]) -> Workload:
+    if not callable(function):
+        raise NbperfError(f"Expected a model or a function, not a {type(function).__name__}.")
+    return Workload.of_call(function, *args)
+
+
+def run_compile_bench(workload: Workload, progress: Progress = silent, **options: Any) -> CompileBenchReport:
+    return bench.compile_bench(workload, Options(**options), integrations.imported, progress)
+
+
+def compile_bench(
+    fn: Callable[..., object],
+    *inputs: object,
+    mode: str | Sequence[str] = "default",
+    backend: str | Callable[..., Any] = "inductor",
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    cold: bool = False,
+    budget: float = 10.0,
+) -> CompileBenchReport:
+    """Time ``fn(*inputs)`` eagerly and compiled, then roll back all that it changed.
+
+    The models that it calls are compiled or, where it calls none, the function itself.
+    """
+    options = {"mode": mode, "backend": backend, "dynamic": dynamic, "fullgraph": fullgraph, "cold": cold}
+    return run_compile_bench(_call(fn, inputs), silent, names=(), budget=budget, **options)
+
+
+def run_tc_check(
+    workload: Workload,
+    deliver: tensorcores.Deliver,
+    *,
+    gpu: str | None,
+    steps: int | None,
+    progress: Progress = silent,
+    preview: tensorcores.Deliver | None = None,
+) -> None:
+    named = None if gpu is None else gpus.find(gpu)
+    tensorcores.observe(
+        Collector(workload, integrations.imported, _step_limit(steps), progress), named, deliver, preview
+    )
+
+
+def scan(model: object, *, gpu: str | None) -> TensorCoreReport:
+    # A trainer's wrapper keeps its network under one of these names.
+    found = (
+        each
+        for each in (model, getattr(model, "model", None), getattr(model, "module_", None))
+        if isinstance(each, nn.Module)
+    )
+    module = next(found, None)
+    if module is None:
+        raise NbperfError(
+            f"Only a torch.nn.Module can be scanned, not a {type(model).__name__}. To run code, use %%tc_check."
+        )
+    return tensorcores.scan(module, None if gpu is None else gpus.find(gpu))
+
+
+def tc_check(
+    model_or_fn: object, *inputs: object, gpu: str | None = None, steps: int | None = None
+) -> TensorCoreReport:
+    """Run ``model_or_fn(*inputs)`` once and judge its matrix operators. A model without inputs is scanned, not run."""
+    if not inputs and (isinstance(model_or_fn, nn.Module) or not callable(model_or_fn)):
+        return scan(model_or_fn, gpu=gpu)
+    reports: list[TensorCoreReport] = []
+    run_tc_check(_call(model_or_fn, inputs), reports.append, gpu=gpu, steps=steps)
+    return reports[0]
+
+
+def _schedule(**options: Any) -> Schedule:
+    return Schedule(**{name: value for name, value in options.items() if value is not None})
+
+
+def run_profile_fit(
+    workload: Workload,
+    deliver: fit.Deliver,
+    *,
+    steps: int | None,
+    progress: Progress = silent,
+    preview: fit.Deliver | None = None,
+    **schedule: Any,
+) -> None:
+    session = Session(
+        workload,
+        _schedule(**schedule),
+        stop_after=_step_limit(steps),
+        frameworks=integrations.imported,
+        progress=progress,
+    )
+    with fit.profiling(session, deliver, preview):
+        for statement in workload.statements:
+            session.run(statement)
+
+
+class profile_fit:
+    """Profile the body of a ``with`` block. Afterwards, also after an exception, ``report`` has the result.
+
+    ``steps`` ends the block early. The torch.profiler window opens after ``wait`` and ``warmup`` steps and
+    covers ``active``. ``memory`` adds each operator's allocations.
+    """
+
+    def __init__(
+        self,
+        *,
+        steps: int | None = None,
+        wait: int = 3,
+        warmup: int = 1,
+        active: int | None = None,
+        memory: bool = False,
+    ) -> None:
+        self._steps, self._schedule = _step_limit(steps), Schedule(wait, warmup, active, memory)
+        self._reports: list[ProfileReport] = []
+        self._running: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+
+    @property
+    def report(self) -> ProfileReport:
+        if not self._reports:
+            raise NbperfError("There is no report until the with block has ended.")
+        return self._reports[-1]
+
+    def __enter__(self) -> profile_fit:
+        frame = sys._getframe(1)
+        session = Session(
+            Workload.of_frame(frame),
+            self._schedule,
+            stop_after=self._steps,
+            frameworks=integrations.imported,
+            progress=silent,
+            frame=frame,
+        )
+        self._running = fit.profiling(session, self._reports.append)
+        self._running.__enter__()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        running, self._running = self._running, contextlib.nullcontext()
+        return bool(running.__exit__(kind, error, traceback))

@@ -1,0 +1,1 @@
+"""compile_bench: whether torch.compile pays, and why."""

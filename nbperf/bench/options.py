@@ -1,0 +1,51 @@
+"""The options of compile_bench, checked before anything runs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nbperf._compat import compiler
+from nbperf.core.errors import NbperfError
+
+
+@dataclass(frozen=True)
+class Options:
+    names: Sequence[str]
+    mode: str | Sequence[str]
+    backend: str | Callable[..., Any]
+    dynamic: bool | None
+    fullgraph: bool
+    cold: bool
+    budget: float
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.budget, (int, float)) or not math.isfinite(self.budget) or self.budget <= 0:
+            raise NbperfError(f"The budget must be a positive number of seconds, not {self.budget!r}.")
+        if self.backend != "inductor" and not callable(self.backend) and self.backend not in compiler.backends():
+            usual = "inductor, aot_eager, eager, cudagraphs"
+            raise NbperfError(f"Unknown backend {self.backend!r}. Try {usual}, or see torch.compiler.list_backends().")
+        for mode in self.modes or [""]:
+            if mode != "default" and mode not in compiler.modes():
+                raise NbperfError(f"Unknown mode {mode!r}. This torch has {', '.join(compiler.modes())}; or say all.")
+            if mode != "default" and self.backend != "inductor":
+                raise NbperfError(f"The mode {mode} belongs to the inductor backend, not to {self.backend_name}.")
+
+    @property
+    def modes(self) -> list[str]:
+        asked = [each.strip() for each in (self.mode.split(",") if isinstance(self.mode, str) else self.mode)]
+        if "all" in asked:
+            return compiler.modes() if self.backend == "inductor" else ["default"]
+        return [each for each in dict.fromkeys(asked) if each not in ("", "eager")]
+
+    @property
+    def backend_name(self) -> str:
+        return self.backend if isinstance(self.backend, str) else getattr(self.backend, "__name__", "a custom backend")
+
+    def arguments(self, mode: str) -> dict[str, object]:
+        """What ``torch.compile`` must be told, beyond its defaults."""
+        given = {"mode": mode, "backend": self.backend_name, "dynamic": self.dynamic, "fullgraph": self.fullgraph}
+        defaults = {"mode": "default", "backend": "inductor", "dynamic": None, "fullgraph": False}
+        return {name: value for name, value in given.items() if value != defaults[name]}

@@ -1,0 +1,252 @@
+"""The findings of compile_bench: one small function each, listed in ``RULES``."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from nbperf.bench.data import BenchData
+from nbperf.bench.records import Place, Records, user_place
+from nbperf.core import units
+from nbperf.core.errors import describe
+from nbperf.core.findings import Finding, Where, ranked
+from nbperf.core.workload import Workload
+
+_MOST_BREAK_CAUSES = 6
+_SMALL_STEP_S = 2e-3
+#: A pattern in Dynamo's account or the source line, the cause in plain words, and the fix.
+_BREAKS = (
+    (
+        r"self\.log(_dict)?\(",
+        "logging a metric",
+        "self.net.compile()  # compile the inner network, and log outside it",
+    ),
+    (
+        r"Data-dependent (branch|jump)|generic_jump",
+        "a branch on a tensor's value",
+        "y = torch.where(condition, a, b)  # or torch.cond",
+    ),
+    (
+        r"Tensor\.(item|tolist)\(\)|capture_scalar_outputs",
+        "reading a tensor's value into Python",
+        "torch._dynamo.config.capture_scalar_outputs = True  # or keep the value in a tensor",
+    ),
+    (
+        r"[Dd]ynamic shape operator|capture_dynamic_output_shape_ops",
+        "an operator whose output shape depends on values",
+        "torch._dynamo.config.capture_dynamic_output_shape_ops = True  # or mask instead of selecting",
+    ),
+    (
+        r"\bprint\b|logging\.Logger|warnings\.warn",
+        "printing or logging",
+        "if not torch.compiler.is_compiling():\n    print(...)  # or move it out of the model",
+    ),
+    (
+        r"compiler\.disable|_dynamo\.disable|graph_break\(\)",
+        "an explicit request",
+        "# Remove it, if it is no longer needed.",
+    ),
+    (r"RNN, GRU,? (or|and)? ?LSTM|allow_rnn", "a recurrent layer", "# Dynamo leaves RNN, GRU and LSTM layers eager."),
+)
+_MISSING = {
+    "InvalidCxxCompiler": (
+        "there is no C++ compiler, which Inductor needs for CPU code",
+        "# Install one (apt install g++), or point the CXX environment variable at it.",
+    ),
+    "GPUTooOldForTriton": (
+        "this GPU is too old for Triton, which needs compute capability 7.0",
+        'model.compile(backend="cudagraphs")  # needs no Triton; or stay eager',
+    ),
+    "TritonMissing": ("Triton is not installed, and Inductor needs it for GPU code", "%pip install triton"),
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception from a variant, as text: its traceback would keep the trial's tensors alive."""
+
+    kinds: tuple[str, ...]
+    summary: str
+    text: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        chain = [error]
+        while len(chain) < 10 and (inner := getattr(chain[-1], "inner_exception", None) or chain[-1].__cause__):
+            chain.append(inner)
+        wrappers = ("BackendCompilerFailed", "InductorError")
+        telling = next((each for each in chain if type(each).__name__ not in wrappers), error)
+        return cls(tuple(type(each).__name__ for each in chain), describe(telling), str(error))
+
+    def missing(self) -> tuple[str, str] | None:
+        return next((advice for name, advice in _MISSING.items() if name in self.kinds or name in self.text), None)
+
+    def reason(self) -> str:
+        if missing := self.missing():
+            return missing[0]
+        return "it ran out of memory" if "OutOfMemoryError" in self.kinds else self.summary
+
+
+@dataclass(frozen=True)
+class Bench:
+    data: BenchData
+    workload: Workload
+    records: Mapping[str, Records]
+    failures: Mapping[str, Failure]
+    #: The first target's parameter names, for what Dynamo calls args[0] and so on.
+    parameters: tuple[str, ...]
+
+    def where(self, place: Place | None) -> Where:
+        return self.workload.where(*place) if place else Where()
+
+    def plain(self, reason: str) -> str:
+        def name(match: re.Match[str]) -> str:
+            return self.parameters[int(match[1])] if int(match[1]) < len(self.parameters) else match[0]
+
+        reason = re.sub(r"\bkwargs\['(\w+)'\]", r"\1", re.sub(r"\bargs\[(\d+)\]", name, reason))
+        return reason.replace("function.__self__", "self").replace("`", "")
+
+    @property
+    def first_records(self) -> Records:
+        """Dynamo's part is the same in every mode."""
+        return next((each for name, each in self.records.items() if name not in self.failures), Records())
+
+
+def _names(names: list[str]) -> str:
+    return units.listing([f"`{name}`" for name in names], 6)
+
+
+def failed(bench: Bench) -> Iterator[Finding]:
+    by_reason: dict[str, list[str]] = {}
+    for name, failure in bench.failures.items():
+        by_reason.setdefault(failure.reason(), []).append(name)
+    for reason, names in by_reason.items():
+        failure = bench.failures[names[0]]
+        where = bench.where(user_place(failure.text))
+        if missing := failure.missing():
+            yield Finding("missing-compiler", f"{_names(names)} cannot run: {reason}.", fix=missing[1])
+        elif "overwritten by a subsequent" in failure.text:
+            message = f"With {_names(names)}, each call overwrites the last call's output, which the cell still reads."
+            yield Finding("cudagraph-overwrite", message, where, "out = model(x).clone()")
+        elif "OutOfMemoryError" in failure.kinds:
+            yield Finding("compile-failed", f"{_names(names)} ran out of memory.", fix="# Try a smaller batch.")
+        else:
+            fix = next((fix for pattern, _, fix in _BREAKS if re.search(pattern, failure.text + where.text)), "")
+            fix = fix or "@torch.compiler.disable  # above the function at fault, which then runs eagerly"
+            yield Finding("compile-failed", f"{_names(names)} failed: {reason.rstrip('.')}.", where, fix)
+
+
+def not_compiled(bench: Bench) -> Iterator[Finding]:
+    names = [name for name, variant in bench.data.compiled.items() if variant.status == "not_compiled"]
+    if names:
+        message = (
+            f"No compiled code ran for {_names(names)}: {bench.data.variants[names[0]].reason}. So there is no ratio."
+        )
+        yield Finding("not-compiled", message, fix="%%compile_bench NAME  # the module or function that does the work")
+
+
+def mismatch(bench: Bench) -> Iterator[Finding]:
+    for name, variant in bench.data.compiled.items():
+        for check in [check for check in variant.agreement if not check.holds][:1]:
+            size = (
+                "in shape, or by a NaN or infinity"
+                if check.error is None
+                else f"by {check.error:.2g}, relative to their size"
+            )
+            message = (
+                f"The {check.what} of `{name}` differ from eager's {size}. Rounding explains "
+                f"{check.allowed:.2g} at most."
+            )
+            yield Finding(
+                "mismatch", message, fix="%%compile_bench --backend aot_eager  # tells tracing from code generation"
+            )
+
+
+def slower(bench: Bench) -> Iterator[Finding]:
+    data = bench.data
+    names = [name for name, each in data.compiled.items() if each.status == "ok" and each.verdict == "slower"]
+    best = data.best()
+    if not names or best is None or data.variants[best].verdict == "faster":
+        return
+    extra = min(data.variants[name].median_s or 0.0 for name in names) - data.eager_s
+    if bench.first_records.breaks:
+        why = "Every graph break adds the cost of entering compiled code again."
+    elif data.eager_s < _SMALL_STEP_S or extra < 3e-4:
+        why = (
+            "Each call of compiled code has a fixed cost, for checking guards, and this step is too small to "
+            "earn it back."
+        )
+    else:
+        why = "The generated kernels do not beat the library's for this work on this device."
+    message = f"With {_names(names)}, a step takes {units.seconds(extra)} longer. {why} Stay eager."
+    yield Finding("slower-compiled", message, fix="# Leave torch.compile out for this cell.", seconds=extra)
+
+
+def graph_breaks(bench: Bench) -> Iterator[Finding]:
+    by_cause: dict[tuple[str, str], list[Where]] = {}
+    for place, (cause, account) in bench.first_records.breaks.items():
+        where = bench.where(place)
+        known = next(
+            ((words, fix) for pattern, words, fix in _BREAKS if re.search(pattern, f"{where.text}\n{account}")), None
+        )
+        other = f"code that Dynamo cannot trace ({cause.rstrip('.')})", "# Move this out of the compiled code."
+        by_cause.setdefault(known or other, []).append(where)
+    for (cause, fix), places in sorted(by_cause.items(), key=lambda pair: -len(pair[1]))[:_MOST_BREAK_CAUSES]:
+        others = [str(Where(file=each.file, line=each.line)) for each in places[1:]]
+        also = f" Also at {units.listing(others, 8)}." if others else ""
+        message = f"The graph is split by {cause}, and nothing is fused across a split.{also}"
+        yield Finding("graph-break", message, places[0], fix)
+
+
+def recompiles(bench: Bench) -> Iterator[Finding]:
+    records = bench.first_records
+    for place, (limit, reason) in records.limits.items():
+        own = not place[2].startswith("variant_")
+        message = (
+            f"`{place[2] if own else bench.data.targets[0]}` was compiled {limit} times, which is the limit, and runs "
+            f"eagerly for any further case, with no error. The timing is partly eager. Cause: `{bench.plain(reason)}`."
+        )
+        yield Finding("recompile-limit", message, bench.where(place if own else None), _recompile_fix(reason))
+    if records.recompiles and not records.limits:
+        reason = bench.plain(records.recompiles[0])
+        if shape := re.search(r"tensor '(.+)' size mismatch at index (\d+)\. expected (\d+), actual (\d+)", reason):
+            reason = f"dimension {shape[2]} of `{shape[1]}` changed from {shape[3]} to {shape[4]}"
+        else:
+            reason = f"`{reason}` no longer held"
+        message = (
+            f"The code was compiled again {units.count(len(records.recompiles), 'time')}, first because {reason}. "
+            "That is in the compile time, and not in the step time."
+        )
+        yield Finding("recompile", message, fix=_recompile_fix(records.recompiles[0]))
+
+
+def _recompile_fix(reason: str) -> str:
+    if re.search("size mismatch|stride mismatch", reason):
+        return "%%compile_bench --dynamic  # or pad to a few sizes; judge either by its step time"
+    if re.search("grad_mode|training", reason):
+        return "# Training and evaluation each compile once. That is expected."
+    return "# Keep the value that changes in a tensor, or out of the compiled code."
+
+
+def skipped_cuda_graphs(bench: Bench) -> Iterator[Finding]:
+    names = [name for name, records in bench.records.items() if records.skipped_cuda_graphs]
+    if names:
+        reason = bench.records[names[0]].skipped_cuda_graphs[0]
+        message = f"{_names(names)} skipped CUDA graphs for part of the model, because of {reason[:200]}."
+        yield Finding("cudagraph-skipped", message, fix="# Keep every input on the GPU, and change none in place.")
+
+
+RULES: tuple[Callable[[Bench], Iterator[Finding]], ...] = (
+    failed,
+    not_compiled,
+    mismatch,
+    slower,
+    graph_breaks,
+    recompiles,
+    skipped_cuda_graphs,
+)
+
+
+def findings(bench: Bench) -> tuple[Finding, ...]:
+    return ranked(finding for rule in RULES for finding in rule(bench))

@@ -1,0 +1,233 @@
+"""A benchmark from start to end: rehearse, compile, check, time, roll back."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import math
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+
+from nbperf._compat import compiler, dynamo
+from nbperf.bench import agreement, rules
+from nbperf.bench.agreement import Capture
+from nbperf.bench.contender import Contender
+from nbperf.bench.data import Agreement, BenchData, Variant
+from nbperf.bench.options import Options
+from nbperf.bench.report import CompileBenchReport
+from nbperf.bench.targets import Targets
+from nbperf.core import hardware, stats, trials, units
+from nbperf.core.errors import NbperfError
+from nbperf.core.frameworks import Frameworks
+from nbperf.core.interrupts import deferred
+from nbperf.core.progress import Progress
+from nbperf.core.quarantine import Quarantine
+from nbperf.core.rehearsal import Rehearsal, StepLimit
+from nbperf.core.repeater import Repeater
+from nbperf.core.workload import Workload
+
+_QUICK_STEP_S = 0.15
+_SPLIT = "Fetch the batch in another cell, or loop over the loader itself."
+
+
+class _Benchmark:
+    def __init__(self, rehearsal: Rehearsal, repeater: Repeater, options: Options, progress: Progress) -> None:
+        self._rehearsal, self._repeater, self._options, self._progress = rehearsal, repeater, options, progress
+        self._targets = Targets(rehearsal, options.names)
+        self._device = rehearsal.watcher.discovery.device()
+        models = [target.module for target in self._targets.all if target.module is not None]
+        self._weights = [
+            *{id(w): w for model in models or rehearsal.watcher.discovery.models() for w in model.parameters()}.values()
+        ]
+        self._eager = Contender(self._targets, repeater)
+        self._contenders: dict[str, Contender] = {}
+        self._agreement: dict[str, tuple[Agreement, ...]] = {}
+
+    def _repeat_eagerly(self) -> Capture:
+        """A second run shows whether the workload can be repeated, and fixes how many steps a run makes."""
+        first, repeater, reference = self._rehearsal.watcher, self._repeater, Capture(self._weights)
+        if not first.steps.count and first.framework is not None:
+            raise NbperfError("The trainer made no step: it has finished already. Create a new trainer in this cell.")
+        outcome = repeater.watched(self._eager.variant(reference), limit=StepLimit() if first.stopped else None)
+        by_function = self._targets.all[0].module is None
+        fewer = outcome.steps < first.steps.count and not outcome.stopped and not by_function
+        if fewer or (outcome.steps > first.steps.count > 0 and not first.stopped and not by_function):
+            moved = self._rehearsal.snapshot.unrestored()
+            cause = f"It uses up {units.listing(moved)}. {_SPLIT}" if moved else "Give it the same work in every run."
+            raise NbperfError(
+                f"The cell cannot be repeated fairly: it made {units.count(first.steps.count, 'step')} and then "
+                f"{outcome.steps}. {cause}"
+            )
+        repeater.steps = max(1, outcome.steps)
+        if outcome.stopped:
+            repeater.last_step = outcome.steps
+        elif first.framework is not None and outcome.steps > 2:  # Leaves out the trainer's start and end.
+            repeater.last_step = repeater.steps = outcome.steps - 1
+        self._eager.run_s = outcome.wall_s
+        return reference
+
+    def run(self, footprint: compiler.Footprint, scratch: str, began: float) -> trials.Samples:
+        options, repeater = self._options, self._repeater
+        self._progress("Running the cell eagerly")
+        reference = self._repeat_eagerly()
+        disturbed = [Capture(self._weights, seed) for seed in ((1, 2) if reference.random else (1,))]
+        for capture in disturbed:
+            repeater.watched(self._eager.variant(capture), last=1)
+        self._eager.measure_memory(self._device)
+        for index, mode in enumerate(options.modes):
+            self._progress(f"Compiling: {mode}", index / len(options.modes) if index else None)
+            own = compiler.Compiler(footprint, options.backend, mode, options.dynamic, options.fullgraph)
+            contender = self._contenders[mode] = Contender(self._targets, repeater, own)
+            capture = Capture(self._weights)
+            with compiler.without_caches(scratch) if options.cold else contextlib.nullcontext():
+                # A CUDA graph is warmed up in one run and recorded in the next.
+                contender.warm_up(capture, self._device, fewest_runs=4 if self._device.type == "cuda" else 2)
+            if contender.failure is None and own.calls:
+                self._agreement[mode] = agreement.compare(reference, disturbed, capture)
+                contender.measure_memory(self._device)
+        entrants = {"eager": self._eager, **{mode: self._contenders[mode] for mode in self._agreement}}
+        run_s = self._eager.run_s
+        if not repeater.last_step and run_s < 0.05:  # The watched run of a very short cell is mostly the watcher.
+            run_s = (self._eager.sample(run_s) or run_s) * repeater.steps
+        spent = time.perf_counter() - began - sum(each.compile_s for each in self._contenders.values())
+        # For quick steps the checks above come out of the budget too, so that the whole run keeps to it.
+        quick = run_s / repeater.steps < _QUICK_STEP_S
+        budget = max(0.5 * options.budget, 0.8 * options.budget - spent) if quick else options.budget
+        each = {name: functools.partial(contender.sample, run_s) for name, contender in entrants.items()}
+        return trials.run_rounds(each, budget, progress=self._progress)
+
+    def _fix(self, mode: str) -> str:
+        framework, arguments = self._rehearsal.watcher.framework, self._options.arguments(mode)
+        lines = [
+            (framework.compile_fix(target.name, arguments) if framework and target.module is not None else "")
+            or target.fix(arguments)
+            for target in self._targets.all
+        ]
+        return "\n".join(dict.fromkeys(line for text in lines for line in text.splitlines()))
+
+    def _variant(self, mode: str, samples: trials.Samples) -> Variant:
+        contender = self._contenders[mode]
+        assert contender.compiler is not None
+        if contender.failure is not None:
+            return Variant("failed", reason=contender.failure.reason())
+        if mode not in samples:
+            names = units.listing([f"`{name}`" for name in self._targets.names])
+            why = (
+                "the compiler found no tensor operations that it could capture in"
+                if contender.compiler.traced
+                else "the cell never calls"
+            )
+            return Variant("not_compiled", reason=f"{why} {names}")
+        result = stats.speedup(samples["eager"], samples[mode])
+        if result is None:
+            return Variant("failed", tuple(samples[mode]), reason="it kept recompiling, so it has no steady time")
+        median_s = statistics.median(filter(None, samples[mode]))
+        saving = statistics.median(filter(None, samples["eager"])) - median_s
+        right = all(check.holds for check in self._agreement[mode])
+        pays = right and stats.verdict(result.low, result.high) == "faster"
+        return Variant(
+            "ok" if right else "mismatch",
+            tuple(samples[mode]),
+            median_s,
+            result.ratio,
+            (result.low, result.high),
+            contender.compile_s,
+            max(1, math.ceil(contender.compile_s / saving)) if pays else None,
+            cache=contender.cache,
+            peak_bytes=contender.peak_bytes,
+            partly_eager=bool(contender.records.limits),
+            agreement=self._agreement[mode],
+            fix=self._fix(mode),
+            explanation=contender.records.explanation(contender.compiler.graphs),
+        )
+
+    def _notes(self) -> Iterator[str]:
+        rehearsal, options = self._rehearsal, self._options
+        if rehearsal.setup_statements:
+            line = rehearsal.workload.statements[0].line
+            yield f"The code before line {line} is set-up: it ran once, untimed, and its names stay."
+        if self._repeater.last_step:
+            yield (
+                f"Each trial timed steps 2 to {self._repeater.last_step} and stopped there. Later batches of "
+                "other shapes would compile again."
+            )
+        if any(target.module is not None and dynamo.is_compiled(target.module) for target in self._targets.all):
+            yield "The model is compiled already. That was set aside for the trials, and is in place again."
+        if self._device.type != "cuda" and options.backend == "inductor":
+            graphs = [f"`{mode}`" for mode in options.modes if mode != "default" and compiler.uses_cuda_graphs(mode)]
+            if graphs:
+                yield f"CUDA graphs need CUDA, so {units.listing(graphs)} ran without them here."
+        if len(options.modes) > 1:
+            yield f"The compiler's one-time start is in the compile time of `{options.modes[0]}`, which came first."
+
+    def report(self, samples: trials.Samples, notes: Sequence[str]) -> CompileBenchReport:
+        timed = [sample for sample in samples["eager"] if sample]
+        median_s = statistics.median(timed) if timed else None
+        eager = Variant(
+            "ok", tuple(samples["eager"]), median_s, 1.0, (1.0, 1.0), 0.0, peak_bytes=self._eager.peak_bytes
+        )
+        variants = {"eager": eager, **{mode: self._variant(mode, samples) for mode in self._contenders}}
+        data = BenchData(
+            variants,
+            self._options.backend_name,
+            self._targets.names,
+            self._repeater.steps,
+            bool(self._repeater.last_step),
+        )
+        function = self._targets.all[0].function
+        parameters: tuple[str, ...] = ()
+        with contextlib.suppress(TypeError, ValueError):
+            parameters = tuple(inspect.signature(getattr(function, "forward", function)).parameters)
+        records = {mode: contender.records for mode, contender in self._contenders.items()}
+        if self._device.type != "cuda":
+            for each in records.values():
+                each.skipped_cuda_graphs.clear()
+        failures = {mode: each.failure for mode, each in self._contenders.items() if each.failure is not None}
+        found = rules.findings(rules.Bench(data, self._rehearsal.workload, records, failures, parameters))
+        return CompileBenchReport(data, found, hardware.environment(self._device), (*self._notes(), *notes))
+
+
+def _side_effects(rehearsal: Rehearsal, quarantine: Quarantine) -> Iterator[str]:
+    if unrestored := rehearsal.snapshot.unrestored():
+        yield f"Could not be rolled back: {units.listing([f'`{name}`' for name in unrestored], 10)}."
+    if quarantine.skipped:
+        yield f"Suspended while the cell ran: {units.listing(sorted(quarantine.skipped), 10)}."
+    if written := sorted(path for path in quarantine.written if os.path.isfile(path)):
+        yield (
+            "The cell opened these files for writing, in every trial: "
+            f"{units.listing([f'`{path}`' for path in written], 10)}."
+        )
+    if "system" in rehearsal.workload.names and "get_ipython" in rehearsal.workload.names:
+        yield "The cell's shell commands ran in every trial, and were not rolled back."
+
+
+def compile_bench(
+    workload: Workload, options: Options, frameworks: Frameworks, progress: Progress
+) -> CompileBenchReport:
+    began = time.perf_counter()
+    quarantine, footprint = Quarantine(workload, frameworks), compiler.Footprint()
+    imported = set(workload.namespace)
+    progress("Saving the model's state")
+    rehearsal = Rehearsal(workload, frameworks, quarantine)
+    try:
+        progress("Running the cell eagerly")
+        rehearsal.run()
+        with tempfile.TemporaryDirectory(prefix="nbperf-torchinductor-", ignore_cleanup_errors=True) as scratch:
+            benchmark = _Benchmark(rehearsal, Repeater(rehearsal, frameworks, quarantine), options, progress)
+            try:
+                samples = benchmark.run(footprint, scratch, began)
+            except StopIteration:
+                used = units.listing(rehearsal.snapshot.unrestored()) or "an iterator"
+                raise NbperfError(f"The cell cannot be repeated: it uses up {used}. {_SPLIT}") from None
+        rehearsal.snapshot.restore()
+        return benchmark.report(samples, list(_side_effects(rehearsal, quarantine)))
+    finally:
+        with deferred():
+            rehearsal.snapshot.restore()
+            rehearsal.snapshot.release()
+            if footprint.remove():
+                dynamo.remove_globals(workload.namespace, keep=imported)

@@ -1,0 +1,1 @@
+"""What the tools share: workloads, step detection, snapshots, trials, statistics and findings."""

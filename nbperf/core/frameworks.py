@@ -1,0 +1,66 @@
+"""What a tool asks of a training framework. The answers are in ``nbperf.integrations``."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nbperf.core.quarantine import Quarantine
+    from nbperf.core.watch import Watcher
+
+
+@dataclass(frozen=True)
+class BatchSource:
+    """The subject of a fetch, for a framework that has no DataLoader."""
+
+    #: Equal for all fetches from one data set.
+    key: object
+    #: What findings may say of it: ``advice``, ``batch_size``, ``uncached_bytes``, ``reread_s`` and ``cache_fix``.
+    facts: dict[str, object]
+
+
+class Framework:
+    """Each method's default suits a framework that needs nothing special."""
+
+    name = ""
+    #: How to give the framework's loader ``{workers}`` worker processes.
+    workers_fix = ""
+    #: How to pin its batches.
+    pin_fix = ""
+    #: How to fuse its optimizer.
+    fused_fix = ""
+
+    def __init__(self, module: ModuleType) -> None:
+        #: The framework's module that holds its training loop.
+        self.module: Any = module
+
+    def watch(self, watcher: Watcher) -> None:
+        """Mark the activities that torch's own calls do not show, and wrap the training loop in ``watcher.fitting``."""
+
+    def suspend(self, quarantine: Quarantine) -> None:
+        """Switch off checkpoints, loggers and uploads."""
+
+    def compile_fix(self, model: str, arguments: dict[str, object]) -> str:
+        """The code that compiles ``model``, where the framework has its own way."""
+        return ""
+
+    def precision_fix(self, dtype: str) -> str:
+        """The code that switches mixed precision on, where the framework has its own way."""
+        return ""
+
+
+#: The frameworks that the user has imported so far. A cell may import more as it runs.
+Frameworks = Callable[[], Sequence[Framework]]
+
+
+def no_frameworks() -> Sequence[Framework]:
+    return ()
+
+
+def keywords(arguments: dict[str, object]) -> str:
+    """Keyword arguments as source code."""
+    return ", ".join(f"{name}={json.dumps(v) if isinstance(v, str) else v}" for name, v in arguments.items())

@@ -1,0 +1,40 @@
+"""The most memory that a piece of work allocates."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from nbperf._compat import profiler
+
+
+@dataclass
+class Peak:
+    """Bytes in tensors above the level at the start, or ``None`` where that cannot be told."""
+
+    bytes: int | None = None
+
+
+@contextlib.contextmanager
+def peak_memory(device: torch.device) -> Iterator[Peak]:
+    peak = Peak()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        yield peak
+        peak.bytes = torch.cuda.max_memory_allocated(device) - before
+    elif device.type == "cpu" and not profiler.is_busy():
+        recording = profiler.Recording(memory=True, gpu=False)
+        try:
+            recording.start()
+            yield peak
+        finally:
+            events = recording.stop().events()
+        changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+        peak.bytes = max(itertools.accumulate((size for _, size in changes), initial=0))
+    else:
+        yield peak

@@ -1,0 +1,151 @@
+"""A workload's first run: it finds the set-up, the models and the steps, and leaves a snapshot to return to."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbperf._compat import dynamo
+from nbperf.core import watch
+from nbperf.core.discovery import has_weights
+from nbperf.core.errors import NbperfError
+from nbperf.core.frameworks import Frameworks
+from nbperf.core.quarantine import Quarantine
+from nbperf.core.snapshot import Snapshot
+from nbperf.core.steps import StepCounter
+from nbperf.core.watch import Observer, Watcher
+from nbperf.core.workload import Statement, Workload
+
+_FEWEST_STEPS, _MOST_STEPS = 3, 65
+_ENOUGH_S = 0.3
+#: How long calls may go on before the training that the code promises.
+_PATIENCE_S = 20.0
+
+
+class StepLimit:
+    """Decides where a long loop has run enough steps to be timed by."""
+
+    def __init__(self) -> None:
+        self._began = self._first = time.perf_counter()
+
+    def reached(self, steps: StepCounter) -> bool:
+        now = time.perf_counter()
+        if steps.count == 1:
+            self._first = now
+        if not steps.settled and now - self._began < _PATIENCE_S:
+            return False
+        enough = steps.count >= _MOST_STEPS or (steps.count >= _FEWEST_STEPS and now - self._first >= _ENOUGH_S)
+        return enough and (steps.count - 1) % steps.cycle == 0
+
+
+class Rehearsal(Observer):
+    """Statements up to the last that builds a model or an optimizer are set-up: they run once, and stay."""
+
+    def __init__(self, workload: Workload, frameworks: Frameworks, quarantine: Quarantine) -> None:
+        self._whole, self._frameworks, self._quarantine = workload, frameworks, quarantine
+        #: The statements after the set-up, and the state before them.
+        self.workload = workload
+        self.snapshot = Snapshot(workload)
+        self.watcher = Watcher(workload, self, frameworks=frameworks)
+        #: The models that ran outside every function which the user has compiled, and through ``__call__``.
+        self.plainly_called: set[int] = set()
+        self.directly_called: set[int] = set()
+        self._built: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._limit = StepLimit()
+        self._active = self._ran_new_model = False
+
+    @property
+    def setup_statements(self) -> int:
+        return len(self._whole.statements) - len(self.workload.statements)
+
+    def _noting(self, build: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(build)
+        def noted(built: Any, /, *args: Any, **kwargs: Any) -> None:
+            self._built[id(built)] = built
+            build(built, *args, **kwargs)
+
+        return noted
+
+    def _run_statement(self, statement: Statement) -> None:
+        self._built.clear()
+        self._active = self._ran_new_model = False
+        with self._quarantine.active(muted=False), torch.compiler.set_stance("force_eager"), self.watcher:
+            for owner, name in (
+                (nn.Module, "__init__"),
+                (nn.Module, "__setstate__"),
+                (torch.optim.Optimizer, "__init__"),
+            ):
+                self.watcher.patches.wrap(owner, name, self._noting)
+            self.watcher.patches.wrap(torch.optim.Optimizer, "__init__", self._refreshing)
+            self.watcher.run(statement)
+        if isinstance(self.watcher.fault, NbperfError):
+            raise self.watcher.fault
+
+    def _refreshing(self, build: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(build)
+        def refreshed(*args: Any, **kwargs: Any) -> None:
+            self._quarantine.refresh()  # A function may import its framework only now.
+            build(*args, **kwargs)
+
+        return refreshed
+
+    def run(self) -> None:
+        statements, built_and_ran = self._whole.statements, None
+        for index, statement in enumerate(statements):
+            self._run_statement(statement)
+            last = self.watcher.stopped or index == len(statements) - 1
+            builds = any(not isinstance(each, nn.Module) or has_weights(each) for each in self._built.values())
+            if self._ran_new_model:
+                built_and_ran = statement
+            elif self._active:
+                built_and_ran = None
+            if last and (self._ran_new_model or self.watcher.steps.count or not builds):
+                break
+            if self._ran_new_model or (builds and not self._active):
+                self._begin_after(index)
+        if built_and_ran is not None:
+            place = f"Line {built_and_ran.line}" if built_and_ran.line else "The function"
+            raise NbperfError(
+                f"{place} builds a model and runs it, so every trial would have a new model to compile. Build the "
+                "model in a statement of its own, before the code to time, and pass it in."
+            )
+        if not self.workload.statements:
+            raise NbperfError("The cell only builds models or optimizers. Add the code to time, such as model(x).")
+
+    def _begin_after(self, index: int) -> None:
+        self.workload = dataclasses.replace(self._whole, statements=self._whole.statements[index + 1 :])
+        self.snapshot.release()
+        self.snapshot = Snapshot(self.workload)
+        self.watcher = Watcher(self.workload, self, frameworks=self._frameworks)
+        self._limit = StepLimit()
+
+    def enter(self, activity: str, subject: Any, detail: Any) -> None:
+        if activity not in (watch.CALL, watch.BACKWARD, watch.UPDATE, watch.OPTIMIZER_AID):
+            return
+        self._active = True
+        if activity is watch.CALL:
+            called, (subject, weighted) = subject, self.watcher.discovery.model_of(subject)
+            if called is subject:
+                self.directly_called.add(id(subject))
+            if id(subject) not in self.plainly_called and not dynamo.under_compile_entry():
+                self.plainly_called.add(id(subject))
+            if weighted and id(subject) in self._built:
+                self._ran_new_model |= next(subject.parameters()) not in self.snapshot
+        is_state = isinstance(subject, (nn.Module, torch.optim.Optimizer))
+        if is_state and subject not in self.snapshot and id(subject) not in self._built:
+            try:
+                self.snapshot.include({type(subject).__name__: subject})
+            except NbperfError as error:
+                self.watcher.fault = error
+                self.watcher.stop()
+
+    def boundary(self, done: int) -> None:
+        if self._limit.reached(self.watcher.steps):
+            self.watcher.stop()

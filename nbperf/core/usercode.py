@@ -1,0 +1,74 @@
+"""Telling the user's code from a library's, and naming places in it."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import CodeType, FrameType
+
+from nbperf.core.findings import Where
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep)
+_LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|torchinductor|^<(frozen|string|eval_with_key|attrs|aot|.* gen)")
+_NOTEBOOK = re.compile(r"<ipython-input|ipykernel_\d+|ipython-input-\d+")
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_user_file(filename: str) -> bool:
+    return not (is_ours(filename) or filename.startswith(_STANDARD) or _LIBRARY.search(filename))
+
+
+def is_user_class(kind: type) -> bool:
+    module = getattr(kind, "__module__", None) or ""
+    if module == "__main__" or module not in sys.modules:
+        return True
+    filename = getattr(sys.modules[module], "__file__", None)
+    return filename is not None and is_user_file(filename)
+
+
+def frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame and its callers, innermost first."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """A code object, and those of the functions, classes and comprehensions written inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+def names_in(code: CodeType) -> set[str]:
+    """Every global and attribute name that the code may use, also through ``eval`` or a line magic."""
+    codes = list(nested_code(code))
+    names = {name for each in codes for name in each.co_names}
+    if names & {"get_ipython", "eval", "exec", "globals"}:
+        texts = [text for each in codes for text in each.co_consts if isinstance(text, str)]
+        names.update(re.findall(r"[^\W\d]\w*", " ".join(texts)))
+    return names
+
+
+def file_label(filename: str, function: str = "") -> str:
+    """A short name for a file. Notebook cells have none that the user would know, so the function stands in."""
+    if _NOTEBOOK.search(filename):
+        return f"{function}()" if function and not function.startswith("<") else "another cell"
+    return os.path.basename(filename)
+
+
+def locate(filename: str, line: int, function: str = "", *, cell: str = "") -> Where:
+    """A source line with its text. ``cell`` is the file name of the cell under study, which needs no label."""
+    label = "" if filename == cell else file_label(filename, function)
+    return Where(file=label, line=line, text=linecache.getline(filename, line).strip()[:200])

@@ -1,0 +1,1 @@
+"""profile_fit: where a run spends its time."""

@@ -1,0 +1,210 @@
+"""From a session's recordings to a report."""
+
+from __future__ import annotations
+
+import collections
+import linecache
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbperf.core import gpus, hardware, units
+from nbperf.core.environment import Environment
+from nbperf.core.errors import describe
+from nbperf.core.steps import StepKind
+from nbperf.core.usercode import file_label
+from nbperf.fit import calltree, charging, rules, series
+from nbperf.fit.data import Listing, ProfileData, PythonCalls, SourceLine, StepSample, Window
+from nbperf.fit.phases import EVALUATION, FORWARD, PHASES
+from nbperf.fit.report import ProfileReport, Recordings
+from nbperf.fit.session import Session
+
+_MOST_SAMPLES = 1000
+_MOST_LINES = 400
+_MOST_LISTINGS = 6
+
+
+def _samples(rows: series.Rows, warmup: int) -> tuple[StepSample, ...]:
+    steady = charging.step_times(rows[warmup:][rows[warmup:, series.RECORDED] == 0])
+    limit = np.inf
+    if len(steady) >= 8:
+        low, middle, high = np.quantile(steady, (0.25, 0.5, 0.75))
+        limit = max(1.5 * middle, high + 3 * (high - low))
+    rows = series.joined(rows, _MOST_SAMPLES)
+    samples, first = [], 1
+    for index, (row, mean) in enumerate(zip(rows, charging.step_times(rows), strict=True)):
+        steps, longest = int(row[series.STEPS]), float(row[series.LONGEST])
+        # Among thousands of steps one is always slow, so joined steps stand out only if it shows in their mean.
+        stands_out = longest > limit and (steps == 1 or longest - mean > 0.2 * mean * steps)
+        mark: Any = (
+            "warm-up" if index < warmup else "recorded" if row[series.RECORDED] else "outlier" * bool(stands_out)
+        )
+        samples.append(StepSample(first, steps, float(mean), longest, mark))
+        first += steps
+    return tuple(samples)
+
+
+class Assembler:
+    """Builds a session's report, in mid-run or at its end. The windows are analysed once."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._analysed: tuple[object, object] | None = None
+        self._window: Window | None = None
+        self._python: PythonCalls | None = None
+        self._recordings = Recordings()
+        self._faults: list[str] = []
+        self._environment: Environment | None = None
+
+    def _analyse(self, device: torch.device, trained: bool) -> None:
+        session = self._session
+        operators, python = session.windows.kept_operators, session.windows.kept_python
+        if self._analysed is not None and self._analysed[0] is operators and self._analysed[1] is python:
+            return
+        self._analysed = operators, python
+        try:
+            analysed = operators.analyse(trained) if operators else None
+            if operators and analysed:
+                analysis, steps = analysed
+                index = -1 if device.type != "cuda" else device.index or 0
+                summary = analysis.summary(index, operators.memory_before.get(index, 0), session.schedule.memory)
+                self._window = Window(operators.first, operators.steps, summary)
+                self._recordings = Recordings(analysis, steps)
+            if python:
+                stats = python.stats()
+                graph = calltree.CallGraph(
+                    stats, python.qualified_names(), session.workload.filename, device.type == "cuda"
+                )
+                self._python = PythonCalls(python.first, python.steps, graph.tree(), graph.functions())
+                self._recordings = self._recordings._replace(stats=stats)
+        except Exception as error:
+            self._faults.append(
+                f"nbperf could not analyse its recording ({describe(error)}). The phases are not affected."
+            )
+
+    def _line_times(self, kept_share: float) -> dict[tuple[str, int], float]:
+        """Each line's time with that of the functions that it calls."""
+        times: dict[tuple[str, int], float] = collections.defaultdict(float)
+        for lines, scale in zip(self._session.clock.lines, (1.0, kept_share), strict=True):
+            for position, seconds in lines.items():
+                for line in set(position):
+                    times[line] += seconds * scale
+        return times
+
+    def _listings(self, times: dict[tuple[str, int], float]) -> Iterator[Listing]:
+        workload = self._session.workload
+        spans = (
+            {(workload.filename, 2, len(linecache.getlines(workload.filename))): "This cell"}
+            if workload.statements
+            else {}
+        )
+        for code in self._session.lines.drivers.values():
+            if code.co_filename != workload.filename or not workload.statements:
+                numbers = [line for _, _, line in code.co_lines() if line]
+                timed = [line for line in numbers if (code.co_filename, line) in times]
+                # Of the file or function around a `with` block, only the block.
+                own = (
+                    timed if code.co_filename == workload.filename and id(code) in self._session.outermost else numbers
+                )
+                if timed:
+                    name = file_label(code.co_filename) if code.co_name == "<module>" else f"{code.co_name}()"
+                    spans[code.co_filename, min(own), max(own)] = name
+        for (filename, first, last), title in list(spans.items())[:_MOST_LISTINGS]:
+            numbers = list(range(first, last + 1))
+            if len(numbers) > _MOST_LINES:
+                numbers = sorted(sorted(numbers, key=lambda n: -times.get((filename, n), 0.0))[:_MOST_LINES])
+            lines = (
+                SourceLine(n, linecache.getline(filename, n).rstrip()[:200], times.get((filename, n), 0.0))
+                for n in numbers
+            )
+            yield Listing(title, tuple(lines))
+
+    def _samples_per_step(self) -> float | None:
+        clues, steps = self._session.inspector.clues, self._session.watcher.steps
+        sizes = [source.batch_size for source in clues.sources if source.batch_size]
+        # Sequence-first and packed inputs do not have the batch as their first dimension, but the loader knows it.
+        rows = clues.batches * sizes[0] if sizes and clues.most_rows not in sizes and clues.batches > 2 else clues.rows
+        return rows / steps.count / steps.cycle if rows and steps.count else None
+
+    def _complete_clues(self, times: dict[tuple[str, int], float]) -> None:
+        session = self._session
+        clues, framework = session.inspector.clues, session.watcher.framework
+        clues.model = session.watcher.discovery.first_model or "model"
+        if timed := [line for line in session.clock.data_lines if line in times]:
+            clues.slowest_data_line = session.workload.where(*max(timed, key=times.__getitem__))
+        if framework is not None:
+            clues.workers_fix, clues.pin_fix, clues.fused_fix = (
+                framework.workers_fix,
+                framework.pin_fix,
+                framework.fused_fix,
+            )
+            clues.compile_fix = framework.compile_fix(clues.model, {"mode": "reduce-overhead"})
+
+    def _notes(self, data: ProfileData, on_gpu: bool) -> Iterator[str]:
+        session, steps = self._session, self._session.watcher.steps
+        if data.ended == "stopped":
+            yield (
+                f"Stopped after {units.count(data.steps, 'step')}: the rest of the cell did not run, nor did a "
+                "trainer's final callbacks and checkpoint."
+            )
+        elif session.stop_after and data.steps > session.stop_after:
+            yield (
+                "The cell was not stopped early: its code seemed about to train, and calls before training "
+                "are no steps."
+            )
+        if not data.clean and data.steps:
+            yield (
+                "With so few steps, the phases include the profiler's overhead and the first step's warm-up. "
+                "Run ten steps or more for clean figures and the Python call tree."
+            )
+        if steps.cycle > 1:
+            yield f"Optimizers take turns here. Each update is a step, so one pass of the loop is {steps.cycle} steps."
+        if on_gpu and data.window is not None and not data.window.summary.gpu_phases:
+            yield (
+                "GPU tracing is unavailable: the profiler recorded no kernels, as happens when CUPTI cannot start. "
+                "GPU times are unknown, and the phases show the host's side alone."
+            )
+        if session.watcher.fault is not None:
+            yield (
+                f"nbperf's clock failed in mid-run ({describe(session.watcher.fault)}), so the figures are incomplete."
+            )
+        yield from (*session.windows.problems, *self._faults)
+
+    def report(self, ended: Any) -> ProfileReport:
+        session = self._session
+        steps, clock = session.watcher.steps, session.clock
+        device, trained = session.watcher.discovery.device(), steps.kind is not StepKind.CALL
+        self._analyse(device, trained)
+        rows, outside = clock.series.rows(), np.array(clock.outside)
+        for phases in (rows.T, outside) if not trained else ():
+            phases[FORWARD] += phases[EVALUATION]
+            phases[EVALUATION] = 0
+        rows[:, series.LONGEST] = np.maximum(rows[:, series.LONGEST], charging.step_times(rows))
+        charged = charging.charge(rows, outside.tolist())
+        times = self._line_times(charged.kept_share)
+        self._complete_clues(times)
+        environment = self._environment = self._environment or hardware.environment(device)
+        precision, card = session.inspector.clues.precision, gpus.known(environment.gpu or "")
+        peak = card and {"float32": card.fp32, "tf32": card.tf32, "float16": card.fp16, "bfloat16": card.fp16}.get(
+            precision
+        )
+        data = ProfileData(
+            steps=steps.count,
+            step_kind=steps.kind.name.lower(),  # type: ignore[arg-type]
+            ended=ended,
+            phases=dict(zip(PHASES, charged.totals.tolist(), strict=True)),
+            step_phases=dict(zip(PHASES, charged.rate.tolist(), strict=True)),
+            clean=charged.clean,
+            samples_per_step=self._samples_per_step(),
+            series=_samples(rows, charged.warmup),
+            listings=tuple(self._listings(times)),
+            window=self._window,
+            python=self._python,
+            precision=precision,
+            peak_flops=peak * 1e12 if card and peak and (precision == "float32" or card.takes(precision)) else None,
+        )
+        found = rules.findings(rules.Run(data, session.inspector.clues, environment))
+        notes = tuple(self._notes(data, device.type == "cuda"))
+        return ProfileReport(data, found, environment, notes, _recordings=self._recordings._replace(rows=rows))

@@ -1,0 +1,177 @@
+"""Gathering clues from the live objects of a run."""
+
+from __future__ import annotations
+
+import multiprocessing
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+
+from nbperf._compat import autograd, cuda, dynamo, flags
+from nbperf.core.findings import Where
+from nbperf.core.frameworks import BatchSource
+from nbperf.core.usercode import is_user_file
+from nbperf.core.workload import Workload
+from nbperf.fit.clues import Clues, Site, Source
+
+_FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_MOST_SITES = 64
+_MOST_SAMPLES = 256
+
+
+def _describe_loader(loader: DataLoader[Any], source: Source) -> None:
+    dataset = loader.dataset
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    context = loader.multiprocessing_context
+    # Asking for the start method without allow_none would fix it for the whole process.
+    method = context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
+    source.start_method = method or multiprocessing.get_all_start_methods()[0]
+    source.workers, source.pinned, source.persistent = loader.num_workers, loader.pin_memory, loader.persistent_workers
+    source.batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    source.in_memory = type(dataset) is TensorDataset
+    source.streams = isinstance(dataset, IterableDataset)
+    if (code := getattr(loader.collate_fn, "__code__", None)) and is_user_file(code.co_filename):
+        source.collate = code.co_name
+    if source.start_method != "fork" and not hasattr(sys.modules["__main__"], "__file__"):
+        local = [part for part in (type(dataset), loader.collate_fn) if getattr(part, "__module__", "") == "__main__"]
+        source.unimportable = getattr(local[0], "__name__", type(local[0]).__name__) if local else ""
+
+
+def _rows(arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> int:
+    """The number of samples in a call: the first tensor's first dimension, or a graph batch's graphs."""
+    args = arguments[0]
+    if args and type(args[0]) is torch.Tensor:
+        return args[0].shape[0] if args[0].dim() else 0
+    if args and hasattr(type(args[0]), "num_graphs"):
+        return int(args[0].num_graphs)
+    return next(
+        (tensor.shape[0] for tensor in autograd.tensors_in(arguments) if tensor.dim() and not tensor.is_nested), 0
+    )
+
+
+def _precision(model: torch.nn.Module) -> str:
+    """The fastest precision that the model's matrix operators may use, whose peak is the fair one to compare with."""
+    weight = next(model.parameters(), None)
+    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else getattr(weight, "dtype", None)
+    if dtype is torch.float32:
+        convolves = any("Conv" in type(part).__name__ and hasattr(part, "kernel_size") for part in model.modules())
+        return "tf32" if flags.tf32_allowed("conv" if convolves else "matmul") else "float32"
+    return str(dtype or "").removeprefix("torch.")
+
+
+class Inspector:
+    def __init__(self, workload: Workload) -> None:
+        self.clues = Clues()
+        self._workload = workload
+        self._process = psutil.Process()
+        self._sources: dict[object, Source] = {}
+        self._iterators: dict[int, Source] = {}
+        self._fresh: set[int] = set()
+        self._places: dict[tuple[str, int], Where] = {}
+        self._optimizers: set[int] = set()
+        self._guard_failures = dynamo.guard_failure_counts()
+        self._sample_every, self._last_sample = 1, 0.0
+
+    def here(self) -> Where:
+        """The user's line that is running."""
+        frame: Any = sys._getframe(1)
+        while frame is not None and not is_user_file(frame.f_code.co_filename):
+            frame = frame.f_back
+        if frame is None:
+            return Where()
+        key = frame.f_code.co_filename, frame.f_lineno
+        if key not in self._places:
+            self._places[key] = self._workload.where(*key, frame.f_code.co_name)
+        return self._places[key]
+
+    def _source(self, key: object, describe: Callable[[Source], None]) -> Source:
+        if key not in self._sources:
+            source = Source(self.here())
+            describe(source)
+            if len(self._sources) >= _MOST_SITES:
+                return source
+            self._sources[key] = source
+            self.clues.sources.append(source)
+        return self._sources[key]
+
+    def fetched(self, subject: Any, result: Any, seconds: float) -> None:
+        source = self._iterators.get(id(subject))
+        if isinstance(subject, DataLoader):
+            # By data set, since a loader is often built anew in each epoch.
+            source = self._source(id(subject.dataset), lambda new: _describe_loader(subject, new))
+            source.passes += 1
+            if len(self._iterators) > 4 * _MOST_SITES:
+                self._iterators.clear()
+                self._fresh.clear()
+            self._iterators[id(result)] = source
+            self._fresh.add(id(result))
+        elif isinstance(subject, BatchSource):
+            source = self._source(subject.key, lambda new: None)
+            vars(source).update(subject.facts)
+        if source is None:
+            return
+        source.calls += 1
+        source.seconds += seconds
+        if source.passes > 1 and (isinstance(subject, DataLoader) or id(subject) in self._fresh):
+            source.restart_s += seconds
+        self._fresh.discard(id(subject))
+
+    def batch(self, model: torch.nn.Module, arguments: Any) -> None:
+        if not self.clues.batches:
+            self.clues.precision = _precision(model)
+        rows = _rows(arguments)
+        self.clues.batches += 1
+        self.clues.rows += rows
+        self.clues.most_rows = max(self.clues.most_rows, rows)
+
+    def waited(self, call: str, seconds: float) -> None:
+        where = self.here()
+        site = self.clues.syncs.setdefault((call, where), Site(where))
+        site.calls += 1
+        site.seconds += seconds
+
+    def uploading(self, tensor: Any, blocking: bool) -> None:
+        where = self.clues.upload = self.here()
+        if blocking and isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.is_pinned():
+            self.clues.blocking_copies.setdefault(where, Site(where)).calls += 1
+
+    def updating(self, optimizer: Any) -> None:
+        if id(optimizer) in self._optimizers or len(self._optimizers) > _MOST_SITES:
+            return
+        self._optimizers.add(id(optimizer))
+        if type(optimizer) in _FUSABLE:
+            groups = optimizer.param_groups
+            weights = [weight for group in groups for weight in group["params"]]
+            dense = all(w.is_floating_point() and not (w.grad is not None and w.grad.is_sparse) for w in weights)
+            # Plain SGD is one pass over the weights already.
+            several_passes = type(optimizer) is not torch.optim.SGD or any(group["momentum"] for group in groups)
+            if dense and several_passes and not any(group.get("fused") for group in groups):
+                self.clues.unfused, self.clues.optimizer = type(optimizer).__name__, self.here()
+
+    def compiled(self, step: int, seconds: float) -> None:
+        """Only a compile that follows a failed guard is a recompile: a first evaluation compiles too."""
+        clues = self.clues
+        reason = dynamo.new_guard_failure(self._guard_failures)
+        if reason:
+            self._guard_failures = dynamo.guard_failure_counts()
+        if reason and step > 1 and "grad_mode" not in reason and "training" not in reason:
+            clues.compiles.append((step, seconds))
+            clues.recompile_reason, clues.compile_site = reason, self.here()
+
+    def sample_memory(self, step: int) -> None:
+        """Often enough to see a trend, and never so often that a fast loop would feel it."""
+        samples, now = self.clues.memory, time.perf_counter()
+        if step % self._sample_every or (len(samples) > 24 and now - self._last_sample < 0.1):
+            return
+        self._last_sample = now
+        on_gpu = sum(cuda.allocated(index) for index in cuda.devices_in_use())
+        samples.append((step, self._process.memory_info().rss, on_gpu))
+        if len(samples) >= _MOST_SAMPLES:
+            self._sample_every = max(2 * self._sample_every, 2 * (samples[-1][0] - samples[0][0]) // len(samples))
+            del samples[1::2]

@@ -1,0 +1,95 @@
+"""DeepChem's TorchModel, which has no DataLoader: a generator makes batches, and ``_prepare_batch`` tensors."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbperf.core import transfers, watch
+from nbperf.core.frameworks import BatchSource, Framework
+from nbperf.core.patching import Patches
+from nbperf.core.quarantine import Quarantine
+from nbperf.core.watch import Watcher
+
+_ADVICE = (
+    "DeepChem builds every batch again in every epoch, in the main process. Build them once and reuse them, "
+    "at the price of memory and of the same batches in each epoch.",
+    "batches = list(model.default_generator(dataset, deterministic=False))\n"
+    "model.fit_generator(batch for epoch in range(epochs) for batch in batches)",
+)
+
+
+class _Probes:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._facts: dict[str, Any] = {"advice": _ADVICE, "reread_s": 0.0}
+        self._marked: set[type] = set()
+        self._read: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+
+    def _batches(self, generator: Iterable[Any], source: BatchSource) -> Iterator[Any]:
+        fetch = self._watcher.marking(watch.FETCH)(lambda source, batches: next(batches, source))
+        batches = iter(generator)
+        while (batch := fetch(source, batches)) is not source:
+            yield batch
+
+    def looping(self, loop: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(loop)
+        def marked_loop(model: Any, generator: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+            if type(model) not in self._marked:
+                self._marked.add(type(model))
+                self._watcher.patches.wrap(type(model), "_prepare_batch", self._preparing)
+            source = BatchSource("deepchem", self._facts)
+            self._facts["batch_size"] = model.batch_size
+            return loop(model, self._batches(generator, source), *args, **kwargs)
+
+        return marked_loop
+
+    def _preparing(self, prepare: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(prepare)
+        def marked_prepare(model: Any, *args: Any, **kwargs: Any) -> Any:
+            with Patches() as patches:
+                if torch.device(model.device).type == "cuda":
+                    patches.wrap(torch, "as_tensor", functools.partial(transfers.uploading, self._watcher))
+                return prepare(model, *args, **kwargs)
+
+        return self._watcher.marking(watch.PREPARE)(marked_prepare)
+
+    def reading(self, get_shard: Callable[..., Any]) -> Callable[..., Any]:
+        """Shards are read on a background thread, so the time is the disk's and not all of it is waited for."""
+
+        @functools.wraps(get_shard)
+        def marked_read(dataset: Any, i: int) -> Any:
+            cached = dataset._cached_shards is not None and dataset._cached_shards[i] is not None
+            began, seen = time.perf_counter(), self._read.setdefault(dataset, set())
+            shard = get_shard(dataset, i)
+            if i in seen and not cached:
+                self._facts["reread_s"] += time.perf_counter() - began
+                if "cache_fix" not in self._facts:
+                    size = sum(path.stat().st_size for path in Path(dataset.data_dir).glob("shard-*"))
+                    # DeepChem keeps a shard only while the total stays below the limit.
+                    fix = f"dataset.memory_cache_size = {int(1.2 * size / 2**20) + 1} * 2**20"
+                    self._facts.update(uncached_bytes=size, cache_fix=fix)
+            seen.add(i)
+            return shard
+
+        return marked_read
+
+
+class Integration(Framework):
+    name = "DeepChem"
+
+    def watch(self, watcher: Watcher) -> None:
+        probes, model = _Probes(watcher), self.module.TorchModel
+        for name in ("fit_generator", "_predict"):
+            watcher.patches.wrap(model, name, lambda loop: watcher.fitting(self)(probes.looping(loop)))
+        watcher.patches.wrap(sys.modules["deepchem.data.datasets"].DiskDataset, "get_shard", probes.reading)
+
+    def suspend(self, quarantine: Quarantine) -> None:
+        quarantine.skip("DeepChem's checkpoints", self.module.TorchModel, "save_checkpoint")

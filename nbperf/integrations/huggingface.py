@@ -1,0 +1,68 @@
+"""Hugging Face's Trainer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from nbperf.core import watch
+from nbperf.core.frameworks import Framework, keywords
+from nbperf.core.quarantine import Quarantine
+from nbperf.core.watch import Watcher
+
+
+class Integration(Framework):
+    name = "Hugging Face"
+    workers_fix = "TrainingArguments(..., dataloader_num_workers={workers}, dataloader_persistent_workers=True)"
+    pin_fix = 'TrainingArguments(..., dataloader_pin_memory=True, accelerator_config={"non_blocking": True})'
+    fused_fix = 'TrainingArguments(..., optim="adamw_torch_fused")'
+
+    def watch(self, watcher: Watcher) -> None:
+        marked: set[type] = set()
+
+        def marking_subclass(train: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(train)
+            def marked_train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+                if type(trainer) not in marked:  # compute_loss is what a subclass overrides.
+                    marked.add(type(trainer))
+                    watcher.patches.wrap(type(trainer), "compute_loss", watcher.marking(watch.STEP_CODE))
+                return train(trainer, *args, **kwargs)
+
+            return watcher.fitting(self)(marked_train)
+
+        watcher.patches.wrap(self.module.Trainer, "train", marking_subclass)
+        watcher.patches.wrap(self.module.Trainer, "prediction_step", watcher.marking(watch.EVALUATION_CODE))
+
+    def suspend(self, quarantine: Quarantine) -> None:
+        trainer = self.module.Trainer
+        methods = "_save_checkpoint", "save_model", "save_state", "save_metrics", "_load_best_model"
+        quarantine.skip("the Trainer's checkpoints", trainer, *methods)
+        quarantine.skip("uploads to the Hub", trainer, "push_to_hub", "init_hf_repo")
+        handler = self.module.CallbackHandler
+
+        def without_reporters(call_event: Callable[..., Any]) -> Callable[..., Any]:
+            def call(callbacks: Any, *args: Any, **kwargs: Any) -> Any:
+                everyone = callbacks.callbacks
+                callbacks.callbacks = [
+                    c for c in everyone if not any(".integrations" in k.__module__ for k in type(c).__mro__)
+                ]
+                if len(callbacks.callbacks) < len(everyone):
+                    quarantine.skipped.add("the Trainer's loggers")
+                try:
+                    return call_event(callbacks, *args, **kwargs)
+                finally:
+                    callbacks.callbacks = everyone
+
+            return call
+
+        quarantine.patches.wrap(handler, "call_event", without_reporters)
+
+    def compile_fix(self, model: str, arguments: dict[str, object]) -> str:
+        if arguments.keys() - {"mode", "backend"}:
+            return ""
+        switches = {"torch_compile": True, **{f"torch_compile_{name}": value for name, value in arguments.items()}}
+        return f"TrainingArguments(..., {keywords(switches)})"
+
+    def precision_fix(self, dtype: str) -> str:
+        return f"TrainingArguments(..., {'bf16' if dtype == 'bfloat16' else 'fp16'}=True)"

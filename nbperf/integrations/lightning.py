@@ -1,0 +1,61 @@
+"""Lightning, under either of its package names."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from nbperf.core import watch
+from nbperf.core.frameworks import Framework, keywords
+from nbperf.core.quarantine import Quarantine
+from nbperf.core.watch import Watcher
+
+_LOGGER_METHODS = ("log_metrics", "log_hyperparams", "log_graph", "save", "finalize", "after_save_checkpoint")
+
+
+def _subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_subclasses, kind.__subclasses__()))
+
+
+class Integration(Framework):
+    name = "Lightning"
+
+    @property
+    def _package(self) -> Any:
+        return sys.modules[self.module.__name__.removesuffix(".trainer.trainer")]
+
+    def watch(self, watcher: Watcher) -> None:
+        strategy = self._package.strategies.Strategy
+        watcher.patches.wrap(self.module.Trainer, "_run", watcher.fitting(self))
+        watcher.patches.wrap(strategy, "training_step", watcher.marking(watch.STEP_CODE))
+        for name in ("validation_step", "test_step", "predict_step"):
+            watcher.patches.wrap(strategy, name, watcher.marking(watch.EVALUATION_CODE))
+
+    def suspend(self, quarantine: Quarantine) -> None:
+        package = self._package
+        methods = "_save_checkpoint", "_remove_checkpoint", "_link_checkpoint", "to_yaml"
+        quarantine.skip("Lightning's checkpoints", package.callbacks.ModelCheckpoint, *methods)
+        quarantine.skip("Lightning's checkpoints", self.module.Trainer, "save_checkpoint")
+        for logger in _subclasses(package.loggers.Logger):
+            quarantine.skip("Lightning's loggers", logger, *_LOGGER_METHODS)
+        # Building a CSV logger's writer deletes the metrics file that is there.
+        writer = sys.modules.get(
+            package.__name__.replace("pytorch_lightning", "lightning_fabric").replace(".pytorch", ".fabric")
+            + ".loggers.csv_logs"
+        )
+        quarantine.skip(
+            "Lightning's loggers", getattr(writer, "_ExperimentWriter", None), "_check_log_dir_exists", "save"
+        )
+        quarantine.skip(
+            "LightningCLI's config file", getattr(getattr(package, "cli", None), "SaveConfigCallback", None), "setup"
+        )
+
+    def compile_fix(self, model: str, arguments: dict[str, object]) -> str:
+        inner = model.partition(".")[2]
+        return (
+            "def configure_model(self):  # in your LightningModule\n    "
+            f"{'.'.join(filter(None, ['self', inner]))}.compile({keywords(arguments)})"
+        )
+
+    def precision_fix(self, dtype: str) -> str:
+        return f'Trainer(..., precision="{"bf16" if dtype == "bfloat16" else "16"}-mixed")'

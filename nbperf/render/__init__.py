@@ -1,0 +1,1 @@
+"""Turning a page of blocks into text or HTML."""

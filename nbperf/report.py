@@ -1,0 +1,96 @@
+"""What every report is: frozen data with its findings and environment, which can be shown and saved."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NoReturn, TypeVar
+
+import msgspec
+
+from nbperf._version import __version__
+from nbperf.core import files
+from nbperf.core.environment import Environment
+from nbperf.core.errors import NbperfError
+from nbperf.core.findings import Finding
+from nbperf.render import html, text
+from nbperf.render.blocks import Block, Page
+
+FORMAT = "nbperf-report"
+VERSION = 1
+
+Data = TypeVar("Data", bound=msgspec.Struct)
+Value = TypeVar("Value")
+
+
+class FrozenDict(dict[str, Value]):
+    """A real ``dict``, for ``json`` and pandas, that refuses changes."""
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("A report cannot be changed.")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
+def report_destination(path: files.PathLike) -> Path:
+    if Path(path).suffix.lower() not in (".json", ".html", ".htm"):
+        raise NbperfError(f"Cannot save to {path}: the name must end in .json (to load again) or .html (to read).")
+    return files.destination(path)
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Generic[Data]):
+    kind: ClassVar[str]
+    _data_type: ClassVar[type[msgspec.Struct]]
+
+    _data: Data
+    findings: tuple[Finding, ...]
+    environment: Environment
+    #: Caveats on how the figures were taken.
+    notes: tuple[str, ...] = ()
+    nbperf_version: str = field(default=__version__)
+
+    @property
+    def headline(self) -> str:
+        """The answer in one or two sentences."""
+        raise NotImplementedError
+
+    def _blocks(self) -> list[Block]:
+        raise NotImplementedError
+
+    def _page(self) -> Page:
+        notes = [*self.environment.warnings(), *self.notes]
+        return Page(self.kind, self.headline, self.findings, self._blocks(), notes, self.environment.summary())
+
+    def _json(self) -> bytes:
+        return msgspec.json.encode(
+            {
+                "format": FORMAT,
+                "version": VERSION,
+                "kind": self.kind,
+                "nbperf_version": self.nbperf_version,
+                "environment": self.environment,
+                "findings": self.findings,
+                "notes": self.notes,
+                "data": self._data,
+            }
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """A copy of what ``save`` writes to a ``.json`` file."""
+        return dict(msgspec.json.decode(self._json()))
+
+    def save(self, path: files.PathLike) -> Path:
+        """Write ``.json``, which ``nbperf.load`` opens, or a self-contained ``.html`` page."""
+        target = report_destination(path)
+        as_json = Path(path).suffix.lower() == ".json"
+        return files.write_atomically(target, self._json() if as_json else html.document(self._page()).encode())
+
+    def __repr__(self) -> str:
+        return text.render(self._page())
+
+    def _repr_html_(self) -> str:
+        return html.render(self._page())

@@ -1,0 +1,1 @@
+"""tc_check: which matrix operators use Tensor Cores."""

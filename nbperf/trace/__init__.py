@@ -1,0 +1,1 @@
+"""The event table, its readers and writers, and what can be learned from it."""

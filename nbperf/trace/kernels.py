@@ -1,0 +1,59 @@
+"""What a GPU kernel's name says about it."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+# In order: the first match decides. Names come from cuBLAS, cuDNN, CUTLASS and torch.
+_RULES = tuple(
+    (re.compile(pattern, re.IGNORECASE), verdict)
+    for pattern, verdict in (
+        (r"^mem(cpy|set)|^nccl", False),
+        # Inductor's pointwise and reduction kernels are named after the operators around them, matmuls included.
+        (r"^triton_(poi|red|per|for|spl|mix)_", False),
+        (r"^triton_", None),
+        (r"^Cijk_.*_MI\d", True),
+        (r"ffma|dfma|simt|splitk_?reduce|split_k_kernel|epilogue::impl|_combine_kernel", False),
+        (r"flash_bwd_(dot_do_o|convert|clear)|compute_dot_do_o|convert_dq|init_device_workspace", False),
+        (r"nvjet|tensorop|tensor_?op|wmma|gmma|hmma|imma|tensor\d+x\d+x\d+|warpgroupsize|tcgen", True),
+        (
+            r"(?<![a-z])[hsid](884|1688|16816|16832|16864|8816)|cutlass3x|ampere_(lstm|gru|rnn)_tile|_persist\w*_mma",
+            True,
+        ),
+        (r"fmha_cutlass\w_f32_\w*sm[57]\d|fmha_cutlass\w*sm50", False),
+        (r"fmha|flash_(fwd|bwd|fprop|bprop)|cudnn_generated\w*sdpa", True),
+        (r"xmma.*(tf32|f16|bf16|i8i8|e4m3|f64)", True),
+        (
+            r"[sdhcz]gemm|gemv|gemmSN|gemmk1|scudnn|convolve|conv2d_|conv3d_|depthwise|winograd|fft|grad_(alg|engine|2d)",
+            False,
+        ),
+        (r"at::|at_cuda|native|cub::|thrust|cublas|cudnn|elementwise|elemwise|softmax|reduce|norm|bn_|pool", False),
+        (r"nchw|nhwc|transform|transpose|rnn|lstm_|gru_|flip_filter|scal_kernel|dot_kernel|axpy|spin_kernel", False),
+    )
+)
+
+
+@functools.lru_cache(maxsize=8192)
+def uses_tensor_cores(name: str) -> bool | None:
+    """``None`` for a name that says neither."""
+    return next((verdict for pattern, verdict in _RULES if pattern.search(name)), None)
+
+
+_NOISE = re.compile(r"^void |\(anonymous namespace\)::|at::native::|at::|std::enable_if<.*?>::type |binary_internal::")
+_FUNCTOR = re.compile(r"\b(\w*(?:Functor|Ops?\b|_kernel_cuda|_kernel_impl|_kernel\(|_cuda\()\w*)")
+
+
+def short_name(name: str) -> str:
+    """A kernel's name without its C++ signature, but with the functor that tells generic kernels apart."""
+    plain = _NOISE.sub("", name)
+    if wrapped := re.match(r"cutlass\w*::\w+<(\w+)", plain):
+        return wrapped[1]
+    head = re.split(r"[<(]", plain, maxsplit=1)[0].strip()
+    if not head or name.startswith("Mem"):
+        return name
+    functors = _FUNCTOR.findall(plain[len(head) :]) if re.search("elementwise|reduce_kernel|multi_tensor", head) else []
+    telling = [
+        each.rstrip("(") for each in functors if not re.match("gpu_kernel|ReduceOp|[AB]?(Unary|inary)Functor$", each)
+    ]
+    return f"{head}<{telling[0]}>" if telling else head
