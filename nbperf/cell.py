@@ -11,7 +11,7 @@ import io
 import operator
 import sys
 import tokenize
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -89,7 +89,7 @@ class Cell:
             as_function=self._as_function,
         )
 
-    def _as_function(self, statements: Sequence[Statement]) -> Callable[[], object]:
+    def _as_function(self, statements: Sequence[Statement], earlier: Mapping[str, object]) -> Callable[[], object]:
         """The statements as a function's body. It returns what they bind, and their last expression."""
         body = [self._nodes[id(statement.code)] for statement in statements] or [ast.Pass()]
         stored = {
@@ -100,13 +100,14 @@ class Cell:
         }
         namespace = self.workload.namespace
         bound = sorted(stored & namespace.keys())
+        given = {name: earlier[name] for name in bound if name in earlier}
         results: list[ast.expr] = [body.pop().value] if isinstance(body[-1], ast.Expr) else []  # type: ignore[attr-defined]
-        module: Any = ast.parse("def cell(): pass")
+        module: Any = ast.parse(f"def cell({', '.join(given)}): pass")
         returned = ast.Tuple([*results, *(ast.Name(name, ast.Load()) for name in bound)], ast.Load())
-        module.body[0].body = [*([ast.Global(bound)] if bound else []), *body, ast.Return(returned)]
-        scope: dict[str, Callable[[], object]] = {}
+        module.body[0].body = [*body, ast.Return(returned)]
+        scope: dict[str, Callable[..., object]] = {}
         exec(compile(ast.fix_missing_locations(module), self.workload.filename, "exec"), namespace, scope)
-        return scope["cell"]
+        return functools.partial(scope["cell"], **given)
 
     def _compile(self, node: Any, filename: str, last: bool) -> CodeType:
         compiler = self._shell.compile

@@ -56,6 +56,10 @@ class Footprint:
         alone = not any(shared for _, shared in self._codes.values())
         for code, shared in self._codes.values():
             if not shared:
+                # Something in torch keeps rewritten code alive, and with it the graphs among the function's globals.
+                for entry in eval_frame._debug_get_cache_entry_list(code):
+                    if entry.code in utils.CleanupManager.instance:
+                        utils.CleanupManager.instance._remove_id(id(entry.code))
                 eval_frame.reset_code(code)
                 utils.guard_failures.pop(code, None)
         self._codes.clear()
@@ -98,6 +102,7 @@ class Compiler:
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def entry(*args: Any, **kwargs: Any) -> Any:
+            _ = torch  # Dynamo skips a frame that has neither a tensor argument nor a mention of torch.
             return function(*args, **kwargs)
 
         # A code object has few cache slots, so each variant gets its own.

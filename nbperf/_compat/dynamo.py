@@ -29,6 +29,7 @@ CAPTURE_CALL = (OptimizedModule, "_initialize")
 def untraced(function: F) -> F:
     """Keep Dynamo off a function and all it calls. Unlike ``torch.compiler.disable``, this costs nothing per call."""
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
+    function._torchdynamo_disable = True
     return function
 
 
@@ -98,8 +99,8 @@ def set_aside_own_compile(module: torch.nn.Module, patches: Patches) -> None:
 
 
 def remove_globals(namespace: dict[str, Any], keep: set[str]) -> None:
-    """Remove the module aliases that tracing has left. Dynamo removes its other names when their code is freed."""
-    for name in [name for name in namespace if name.startswith("__import_") and name not in keep]:
+    """Remove the names that tracing has left, once the code that used them is gone."""
+    for name in [name for name in namespace if is_dynamo_global(name) and name not in keep]:
         del namespace[name]
 
 
@@ -122,7 +123,7 @@ def new_guard_failure(before: dict[int, int]) -> str:
     """Why Dynamo last recompiled, if it has since ``guard_failure_counts`` was called."""
     for code, failures in torch._dynamo.utils.guard_failures.items():
         if len(failures) > before.get(id(code), 0):
-            return plain_guard(failures[before.get(id(code), 0)].reason)
+            return plain_guard(str(failures[before.get(id(code), 0)]))
     return ""
 
 

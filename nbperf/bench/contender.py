@@ -100,10 +100,12 @@ class Contender:
                     self._repeater.watched(self.variant(), last=2 if self._repeater.last_step else None)
                 self.peak_bytes = peak.bytes
 
-    def sample(self, run_s: float) -> float | None:
+    def sample(self, slow: bool) -> float | None:
         if self.failure is None:
             with self._surviving():
-                return self._repeater.sample(self.variant(), run_s)
+                seconds = self._repeater.sample(self.variant(), self.run_s, slow)
+                self.run_s = seconds * self._repeater.steps if seconds else self.run_s
+                return seconds
         return None
 
 

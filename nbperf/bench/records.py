@@ -33,7 +33,7 @@ def user_place(text: str) -> Place | None:
     """The innermost of the user's own frames in a printed stack or, without any, the innermost of a library's."""
     places = [(file, int(line), name) for file, line, name in _FRAME.findall(text) if not is_ours(file)]
     own = [place for place in places if is_user_file(place[0]) and place[2] != "<module>"]
-    return (own or places or [None])[-1]
+    return (own or places)[-1] if places else None
 
 
 def _cause(text: str) -> str:

@@ -30,7 +30,7 @@ from nbperf.core.rehearsal import Rehearsal, StepLimit
 from nbperf.core.repeater import Repeater
 from nbperf.core.workload import Workload
 
-_QUICK_STEP_S = 0.15
+_QUICK_STEP_S, _SLOW_RUN_S = 0.15, 0.25
 _SPLIT = "Fetch the batch in another cell, or loop over the loader itself."
 
 
@@ -91,13 +91,11 @@ class _Benchmark:
                 contender.measure_memory(self._device)
         entrants = {"eager": self._eager, **{mode: self._contenders[mode] for mode in self._agreement}}
         run_s = self._eager.run_s
-        if not repeater.last_step and run_s < 0.05:  # The watched run of a very short cell is mostly the watcher.
-            run_s = (self._eager.sample(run_s) or run_s) * repeater.steps
         spent = time.perf_counter() - began - sum(each.compile_s for each in self._contenders.values())
         # For quick steps the checks above come out of the budget too, so that the whole run keeps to it.
         quick = run_s / repeater.steps < _QUICK_STEP_S
         budget = max(0.5 * options.budget, 0.8 * options.budget - spent) if quick else options.budget
-        each = {name: functools.partial(contender.sample, run_s) for name, contender in entrants.items()}
+        each = {name: functools.partial(contender.sample, run_s > _SLOW_RUN_S) for name, contender in entrants.items()}
         return trials.run_rounds(each, budget, progress=self._progress)
 
     def _fix(self, mode: str) -> str:
@@ -210,7 +208,6 @@ def compile_bench(
 ) -> CompileBenchReport:
     began = time.perf_counter()
     quarantine, footprint = Quarantine(workload, frameworks), compiler.Footprint()
-    imported = set(workload.namespace)
     progress("Saving the model's state")
     rehearsal = Rehearsal(workload, frameworks, quarantine)
     try:
@@ -228,6 +225,7 @@ def compile_bench(
     finally:
         with deferred():
             rehearsal.snapshot.restore()
+            names = rehearsal.snapshot.names()
             rehearsal.snapshot.release()
-            if footprint.remove():
-                dynamo.remove_globals(workload.namespace, keep=imported)
+            if footprint.remove() and names:
+                dynamo.remove_globals(workload.namespace, keep=names)

@@ -115,7 +115,12 @@ class Targets:
     def _whole(self) -> Target:
         workload = self._rehearsal.workload
         if workload.as_function is not None:
-            return Target("the cell", workload.as_function(self._statements), self._body, _BODY)
+            return Target(
+                "the cell",
+                workload.as_function(self._statements, self._rehearsal.snapshot.rebound_names()),
+                self._body,
+                _BODY,
+            )
         call: Any = workload.statements[0].run
         plain = functools.partial(dynamo.uncompiled(workload.function), *call.args, **call.keywords)
         return Target(getattr(workload.function, "__name__", "the function"), plain, self._body, _BODY)

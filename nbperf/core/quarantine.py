@@ -83,6 +83,10 @@ class Quarantine:
                 self.patches.set(logging.StreamHandler, "emit", lambda handler, record: None)
             yield
 
+    def forget_saves(self) -> None:
+        """A new run begins, in which nothing has been saved yet."""
+        self._saved.clear()
+
     def _undo(self) -> None:
         with deferred():
             self.patches.undo()
@@ -94,7 +98,6 @@ class Quarantine:
                     namespace[name] = originals[id(namespace[name])]
             self._replacements.clear()
             self._done.clear()
-            self._saved.clear()
 
     def refresh(self) -> None:
         """Suspend what has been imported so far, also under the names that the user has imported it by."""

@@ -54,7 +54,8 @@ def slots(kind: type) -> tuple[types.MemberDescriptorType, ...]:
 
 def slot_values(obj: object) -> dict[types.MemberDescriptorType, Any]:
     values = {}
-    for slot in slots(type(obj)):
+    kind: type = type(obj)
+    for slot in slots(kind):
         try:
             values[slot] = slot.__get__(obj)
         except AttributeError:
@@ -74,7 +75,8 @@ def _is_open_class(kind: type) -> bool:
 
 def is_open(obj: object) -> bool:
     """Whether an instance's attributes are plain state, which can be read and put back."""
-    return _is_open_class(type(obj))
+    kind: type = type(obj)
+    return _is_open_class(kind)
 
 
 def _items(path: str, obj: Any, whole: bool) -> Iterator[tuple[str, object]]:

@@ -19,7 +19,6 @@ from nbperf.core.watch import Observer, Watcher
 #: Puts a variant in place for one run, and gives the function that runs the workload under it.
 Variant = Callable[[Watcher | None], contextlib.AbstractContextManager[Callable[[], object]]]
 _BLOCK_S = 0.06
-_SLOW_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -76,6 +75,7 @@ class Repeater:
     @contextlib.contextmanager
     def _shielded(self) -> Iterator[None]:
         callbacks = dynamo.compile_callbacks(lambda *why: self._compiling(True), lambda *why: self._compiling(False))
+        self._quarantine.forget_saves()
         with self._quarantine.active(muted=True), callbacks:
             yield
 
@@ -97,22 +97,24 @@ class Repeater:
             wall_s = time.perf_counter() - began
         return Outcome(watcher.steps.count, watcher.stopped, wall_s, stopwatch.step_s)
 
-    def sample(self, variant: Variant, run_s: float) -> float | None:
-        """Seconds a step, or ``None`` if the compiler worked meanwhile. ``run_s`` is about what one run takes."""
+    def sample(self, variant: Variant, run_s: float, slow: bool) -> float | None:
+        """Seconds a step, or ``None`` if the compiler worked meanwhile.
+
+        ``run_s`` is about what one run takes. ``slow`` must be the same for all variants.
+        """
         collects = gc.isenabled()
         compiles = self.compiles
         try:
             gc.disable()  # A full collection takes longer than a block, and would land on one variant.
-            seconds = self.watched(variant).step_s if self.last_step else self._block(variant, run_s)
+            seconds = self.watched(variant).step_s if self.last_step else self._block(variant, run_s, not slow)
         finally:
             if collects:
                 gc.enable()
         return seconds if compiles == self.compiles else None
 
-    def _block(self, variant: Variant, run_s: float) -> float:
+    def _block(self, variant: Variant, run_s: float, fresh: bool) -> float:
         # A restore is followed by an untimed run, which creates optimizer state and warms caches. Slow runs are few,
         # so they go on from where the last one ended.
-        fresh = run_s < _SLOW_S
         runs = max(1, round(_BLOCK_S / run_s))
         namespace = self._workload.namespace
         if fresh:

@@ -141,7 +141,7 @@ def fingerprint(obj: Any) -> object | None:
             state = inspect.getgeneratorlocals(obj).values()
             return frame and frame.f_lasti, [value if type(value) in reach.ATOMS else id(value) for value in state]
         if kind.__module__.startswith("pandas") and hasattr(kind, "shape"):
-            return obj.shape
+            return tuple(obj.shape)
         if issubclass(kind, autograd.LoaderIterator):
             return (obj._num_yielded,)
         if hasattr(kind, "tell"):

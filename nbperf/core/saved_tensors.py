@@ -155,8 +155,10 @@ class SavedTensors:
         elif id(value) not in self._headers:
             header = _Header(value)
             if not header.data.is_meta:
-                memory = _memory_of(header.data)
-                key = id(value) if memory is header.data else (memory.device, memory.data_ptr(), len(memory))
+                # A sparse tensor's `data` is a copy, which a write would not get through.
+                memory = _memory_of(header.data if value.layout == torch.strided else value)
+                whole = memory is header.data or memory is value
+                key = id(value) if whole else (memory.device, memory.data_ptr(), len(memory))
                 yield key, _Block(path, memory, owned or value.requires_grad)
             self._headers[id(value)] = path, header
             if header.grad is not None:

@@ -69,6 +69,9 @@ class Snapshot:
                 undo()
             torch.clear_autocast_cache()
 
+    def names(self) -> set[str]:
+        return set(self._bound)
+
     def rebound_names(self) -> dict[str, object]:
         """The saved values of the names that have been bound to something else since."""
         now = self._workload.namespace

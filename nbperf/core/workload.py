@@ -40,8 +40,8 @@ class Workload:
     function: Callable[..., object] | None = None
     #: Hides the front end's rich output while the workload is repeated.
     muted: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
-    #: Makes one function of some of a cell's statements.
-    as_function: Callable[[Sequence[Statement]], Callable[[], object]] | None = None
+    #: Makes one function of some of a cell's statements, given the earlier values of the names that they rebind.
+    as_function: Callable[[Sequence[Statement], Mapping[str, object]], Callable[[], object]] | None = None
 
     @classmethod
     def of_call(cls, function: Callable[..., object], *args: object, **kwargs: object) -> Workload:

@@ -88,7 +88,8 @@ class CallGraph:
 
     def _reachable(self, start: Function) -> set[Function]:
         if start not in self._below:
-            found, waiting = set(), [start]
+            found: set[Function] = set()
+            waiting = [start]
             while waiting:
                 new = self._callees[waiting.pop()].keys() - found
                 found |= new
@@ -150,11 +151,15 @@ class CallGraph:
         top = self._branches(self._roots, 0)
         return top[0] if len(top) == 1 else Call("all calls", "", self._total, tuple(top))
 
+    def _row(self, function: Function) -> FunctionTime:
+        _, calls, own, total, _ = self._stats[function]
+        return FunctionTime(*self._label(function), calls, own, total)
+
     def functions(self) -> tuple[FunctionTime, ...]:
         """The user's and the libraries' functions, by their own time."""
         shown = set(self._roots).union(*map(self._reachable, self._roots))
         rows = sorted(
-            (FunctionTime(*self._label(each), *self._stats[each][1:4]) for each in shown if not is_ours(each[0])),
+            (self._row(each) for each in shown if not is_ours(each[0])),
             key=lambda row: (-row.self_s, row.name),
         )
         by_total = set(sorted(rows, key=lambda row: -row.total_s)[: _MOST_FUNCTIONS // 2])

@@ -48,9 +48,10 @@ def feeding_lines(filename: str, line: int, *, follow_names: bool) -> set[int]:
     found = {number for loop in loops if isinstance(loop, ast.For) for number in (loop.lineno, *_lines(loop.iter))}
     body = loops[0] if loops else around[scope] if scope >= 0 else None
     if follow_names and body is not None:
-        wanted = _names(around[-1], ast.Load)
+        on_line = [node for node in around if not hasattr(node, "body")] or around[-1:]
+        wanted = set().union(*(_names(node, ast.Load) for node in on_line))
         for assignment in reversed(list(_assignments(body))):
-            if assignment.lineno < around[-1].lineno and _names(assignment, ast.Store) & wanted:
+            if assignment.lineno < on_line[0].lineno and _names(assignment, ast.Store) & wanted:
                 wanted |= _names(assignment, ast.Load)
                 found.update(_lines(assignment))
     return found - {line}

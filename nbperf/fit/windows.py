@@ -169,7 +169,7 @@ class PythonWindow(_Window):
 
     def stats(self) -> calltree.Stats:
         self._profile.create_stats()
-        seen = self._profile.stats  # type: ignore[attr-defined,unused-ignore]
+        seen: Any = self._profile.stats
         codes = [code for _, code in self._callers if not is_ours(code.co_filename)]
         return calltree.under(seen, [(code.co_filename, code.co_firstlineno, code.co_name) for code in codes])
 

@@ -138,10 +138,12 @@ class Analysis:
             Operator(
                 self.table.names[name],
                 int(calls[name]),
-                *(float(column[name]) * NS for column in (own, total, gpu)),
+                self_s=float(own[name]) * NS,
+                total_s=float(total[name]) * NS,
+                gpu_s=float(gpu[name]) * NS,
                 allocated=None if memory is None else int(memory[name]),
             )
-            for name in np.flatnonzero(calls)
+            for name in np.flatnonzero(calls).tolist()
         )
         return tuple(sorted(found, key=lambda operator: (-operator.gpu_s, -operator.self_s)))
 
@@ -150,7 +152,7 @@ class Analysis:
         calls, total = _sums(rows["name"], None, len(names)), _sums(rows["name"], rows["duration"], len(names))
         return tuple(
             Kernel(names[name], int(calls[name]), float(total[name]) * NS, kernels.uses_tensor_cores(names[name]))
-            for name in sorted(np.flatnonzero(calls), key=lambda name: -total[name])
+            for name in sorted(np.flatnonzero(calls).tolist(), key=lambda name: -total[name])
         )
 
     def layers(self) -> tuple[Layer, ...]:
@@ -182,7 +184,7 @@ class Analysis:
     def gpu_phases(self) -> dict[str, float]:
         by_span = _sums(self._span_at(self.launched), uncovered(self.work), len(self.spans))
         phases: dict[str, float] = {}
-        for index in np.flatnonzero(by_span):
+        for index in np.flatnonzero(by_span).tolist():
             # What a read such as .item() launches is its copy to the host.
             phase = self.spans[index].phase.replace("gpu_wait", "transfer")
             phases[phase] = phases.get(phase, 0.0) + float(by_span[index]) * NS

@@ -1,0 +1,34 @@
+import os
+import sys
+
+import pytest
+from hypothesis import settings
+from IPython.core.interactiveshell import InteractiveShell
+from support import Notebook
+from traitlets.config import Config
+
+settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    import torch
+
+    torch.set_num_threads(1)  # Workers that each spin on every core slow each other down many times over.
+
+
+@pytest.fixture
+def notebook(tmp_path, monkeypatch):
+    """A real IPython shell with the extension loaded, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / ".ipython"))
+    main = sys.modules["__main__"]
+    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    shell.run_line_magic("xmode", "Plain")
+    shell.run_line_magic("colors", "nocolor")
+    shell.run_line_magic("load_ext", "nbperf")
+    notebook = Notebook(shell)
+    notebook.run("import time, torch\nfrom torch import nn\nimport torch.nn.functional as F\ntorch.manual_seed(0);")
+    yield notebook
+    shell.reset(new_session=False)
+    InteractiveShell.clear_instance()
+    sys.modules["__main__"] = main

@@ -1,0 +1,242 @@
+import gc
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import MLP, QUICK_BENCH, STEP, codes, finding, flat, loop
+
+import nbperf
+
+BREAKS = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(16, 4)
+    def forward(self, tokens):
+        out = self.linear(tokens).relu()
+        first = out.sum().item()
+        out = out.sin() + 1
+        second = out.max().item()
+        if out.mean() > -5:
+            out = out.cos()
+        return out
+model, x = Net(), torch.randn(8, 16)
+"""
+
+
+def custom(transform):
+    """A backend that passes each graph's results through a function."""
+    return lambda graph, inputs: lambda *args: [transform(result) for result in graph(*args)]
+
+
+def test_inductor_is_timed_checked_and_explained(notebook):
+    notebook.run(MLP)
+    report = notebook.magic("compile_bench --mode default,reduce-overhead --budget 1", STEP)
+    assert list(report.variants) == ["eager", "default", "reduce-overhead"]
+    eager, default = report.variants["eager"], report.variants["default"]
+    assert {variant.status for variant in report.variants.values()} == {"ok"}
+    assert default.speedup == pytest.approx(eager.median_s / default.median_s)
+    assert default.speedup_interval[0] <= default.speedup <= default.speedup_interval[1]
+    assert len(default.samples) == len(eager.samples) >= 3 and default.compile_s > 10 * default.median_s
+    assert (
+        default.cache
+        and default.peak_bytes > 0
+        and [check.what for check in default.agreement] == ["outputs", "gradients"]
+    )
+    assert any("relu" in kernel for kernel, _ in default.explanation.fused)
+    assert dict(default.explanation.library_calls) == {"addmm": 2, "mm": 3}
+    assert any("async_compile" in text for _, text in default.explanation.listings)
+    assert "CUDA graphs need CUDA" in flat(report)
+
+
+def test_a_real_gain_has_a_break_even_and_a_line_to_paste(notebook):
+    notebook.run(
+        MLP + "model[2].register_forward_hook(lambda *_: None if torch.compiler.is_compiling() else time.sleep(0.05))"
+    )
+    report = notebook.magic("compile_bench --backend aot_eager --dynamic --budget 3", STEP)
+    eager, default = report.variants.values()
+    assert default.status == "ok", default.reason
+    assert default.break_even == math.ceil(default.compile_s / (eager.median_s - default.median_s))
+    assert report.headline.startswith("torch.compile pays") and default.fix in str(report)
+    assert default.fix == 'model.compile(backend="aot_eager", dynamic=True)'
+    keys = list(notebook["model"].state_dict())
+    notebook.run(default.fix + STEP)
+    assert list(notebook["model"].state_dict()) == keys
+
+
+def test_a_slowdown_is_reported_with_the_advice_to_stay_eager():
+    import time
+
+    report = nbperf.compile_bench(
+        torch.relu, torch.ones(4), backend=custom(lambda out: (time.sleep(0.001), out)[1]), budget=3
+    )
+    assert report.variants["default"].break_even is None and "does not pay" in report.headline
+    assert "fixed cost" in finding(report, "slower-compiled").message and "Stay eager" in flat(report)
+
+
+@pytest.mark.parametrize(
+    ("transform", "what"),
+    [
+        (lambda out: out * 1.05, "outputs"),
+        (lambda out: out * math.nan, "outputs"),
+        (lambda out: 2 * out - out.detach(), "gradients"),
+    ],
+)
+def test_wrong_results_are_caught(transform, what):
+    model, x = torch.nn.Linear(4, 4), torch.randn(3, 4)
+    report = nbperf.compile_bench(lambda: model(x).sum().backward(), backend=custom(transform), budget=0.2)
+    assert report.variants["default"].status == "mismatch" and what in finding(report, "mismatch").message
+    assert report.variants["default"].break_even is None and report.headline.startswith("Do not compile")
+
+
+def test_a_failing_variant_leaves_the_eager_time():
+    def backend(graph, inputs):
+        raise torch.OutOfMemoryError("no room")
+
+    report = nbperf.compile_bench(torch.nn.Linear(4, 4), torch.ones(4), backend=backend, budget=0.2)
+    assert report.variants["eager"].median_s > 0 and report.variants["default"].speedup is None
+    assert (
+        report.variants["default"].status == "failed" and "out of memory" in finding(report, "compile-failed").message
+    )
+
+
+def test_a_missing_cpp_compiler_is_said_in_a_line(tmp_path):
+    script = "import torch, nbperf; print(nbperf.compile_bench(lambda x: x.sin() + 1, torch.ones(4), budget=0.2))"
+    environment = {**os.environ, "CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    text = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
+    ).stdout
+    assert "[missing-compiler] `default` cannot run: there is no C++ compiler" in text and "An eager step takes" in text
+
+
+def test_graph_breaks_are_grouped_by_cause_on_the_users_lines_in_every_run(notebook):
+    notebook.run(BREAKS)
+    for _ in range(2):
+        names = set(notebook.shell.user_ns)
+        report = notebook.magic(QUICK_BENCH, "model(x)")
+        reads, branch = (each for each in report.findings if each.code == "graph-break")
+        assert reads.where.text == "first = out.sum().item()" and "line 9" in reads.message
+        assert "capture_scalar_outputs" in reads.fix and branch.where.text == "if out.mean() > -5:"
+        assert not {
+            name for name in set(notebook.shell.user_ns) - names if name.strip("_0123456789") not in ("", "report")
+        }
+    failed = notebook.magic(QUICK_BENCH + " --fullgraph", "model(x)")
+    assert failed.variants["default"].status == "failed"
+
+
+def test_a_changed_dimension_is_named_and_kept_out_of_the_step_time(notebook):
+    notebook.run(MLP)
+    report = notebook.magic(QUICK_BENCH, "for n in (8, 5, 6): model(x[:n])")
+    assert "dimension 0 of `input` changed from 8 to 5" in finding(report, "recompile").message
+    assert all(report.variants["default"].samples)
+
+
+def test_passing_the_recompile_limit_marks_the_timing_as_partly_eager(notebook):
+    notebook.run("def scale(x, mode): return x * len(mode)\nx = torch.ones(3)")
+    report = notebook.magic(QUICK_BENCH, "for n in range(12): scale(x, 'a' * n)")
+    assert report.variants["default"].partly_eager and "partly eager" in flat(report)
+    assert (
+        "`scale`" in finding(report, "recompile-limit").message and "mode" in finding(report, "recompile-limit").message
+    )
+
+
+@pytest.mark.parametrize(
+    ("setup", "cell", "fix"),
+    [
+        ("", "model.forward(x)", 'model.forward = torch.compile(model.forward, backend="eager")'),
+        ("nets = {'main': model}", "nets['main'](x)", "nets['main'].compile(backend=\"eager\")"),
+        ("def f(x): return x.sin()", "f(x)", 'f = torch.compile(f, backend="eager")'),
+        ("", "def f(x): return x.sin()\nf(x)", 'f = torch.compile(f, backend="eager")'),
+        ("", "z = x.sin()\nz + 1", "@torch.compile"),
+        (
+            "model.generate = lambda x: [model(x) for _ in range(3)]\nnet = torch.compile(model)",
+            "net.generate(x)",
+            ".compile(",
+        ),
+        ("", "model = nn.Linear(16, 2); model(x)", 'model.compile(backend="eager")'),
+        ("import copy", "for _ in range(3): model(x); best = copy.deepcopy(model.state_dict())", "model.compile("),
+        ("import copy", STEP + "best = copy.deepcopy(model)", "model.compile("),
+        (
+            "import copy",
+            "best = copy.deepcopy(model)\n" + loop(3, STEP + "best = copy.deepcopy(model)"),
+            "model.compile(",
+        ),
+    ],
+)
+def test_what_is_really_called_gets_compiled(notebook, setup, cell, fix):
+    notebook.run(MLP + setup)
+    variant = notebook.magic(QUICK_BENCH, cell).variants["default"]
+    assert variant.status == "ok" and fix in variant.fix, variant.reason
+
+
+@pytest.mark.parametrize(
+    ("names", "cell", "why"), [("unused", "model(x)", "never calls"), ("", "sum(range(5))", "no tensor operations")]
+)
+def test_there_is_no_ratio_for_code_that_was_not_compiled(notebook, names, cell, why):
+    notebook.run(MLP + "unused = nn.Linear(2, 2)")
+    report = notebook.magic(f"{QUICK_BENCH} {names}", cell)
+    assert (report.variants["default"].status, report.variants["default"].speedup) == ("not_compiled", None)
+    assert codes(report) == ["not-compiled"] and why in flat(report)
+
+
+@pytest.mark.parametrize(
+    ("setup", "cell", "cause"),
+    [
+        ("batches = iter([x])", "model(next(batches))", "uses up batches"),
+        ("batches = iter([x] * 3)", "for batch in batches: model(batch)", "uses up batches"),
+        ("", "nn.Linear(16, 2)(x)", "builds a model and runs it"),
+        ("def main():\n    net = nn.Linear(16, 2)\n    while True: net(x)", "main()", "builds a model and runs it"),
+        ("", "net = nn.Linear(16, 2)", "only builds"),
+    ],
+)
+def test_a_cell_that_cannot_be_repeated_says_why(notebook, setup, cell, cause):
+    notebook.run(MLP + setup)
+    assert cause in notebook.refusal(QUICK_BENCH, cell)
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "run = torch.compile(model, backend=backend)",
+        "model.compile(backend=backend); run = model",
+        "run = torch.compile(lambda x: model(x), backend=backend)",
+    ],
+)
+def test_the_users_own_compiled_code_is_set_aside_and_stays_compiled(notebook, setup):
+    notebook.run(
+        BREAKS
+        + (
+            "graphs, calls = [], []\ndef backend(g, _):\n    graphs.append(g)\n    return lambda *a: "
+            "(calls.append(1), g(*a))[1]\n"
+        )
+        + setup
+        + "\nrun(x);"
+    )
+    graphs, calls = len(notebook["graphs"]), len(notebook["calls"])
+    report = notebook.magic(QUICK_BENCH, "run(x)")
+    assert report.variants["default"].status == "ok" and len(notebook["calls"]) == calls
+    notebook.run("run(x);")
+    assert (len(notebook["graphs"]), len(notebook["calls"])) == (graphs, 2 * calls)
+
+
+def test_twenty_runs_all_compile_and_keep_no_tensor(notebook):
+    notebook.run(BREAKS)
+    counts = []
+    for _ in range(20):
+        variant = notebook.magic("compile_bench --backend eager --budget 0.01", "model(x).sum().backward()").variants[
+            "default"
+        ]
+        assert variant.status == "ok" and not variant.partly_eager and variant.explanation.graphs >= 3
+        gc.collect()
+        counts.append(sum(type(each) in (torch.Tensor, torch.nn.Parameter) for each in gc.get_objects()))
+    assert counts[-1] <= counts[2]
+
+
+def test_an_endless_loop_is_timed_by_its_steps(notebook):
+    notebook.run(MLP)
+    report = notebook.magic(QUICK_BENCH, "while True:" + (STEP + "time.sleep(0.02)").replace("\n", "\n    "))
+    assert report.variants["eager"].median_s >= 0.02 and "stopped there" in flat(report)
+    assert not notebook["optimizer"].state

@@ -1,0 +1,28 @@
+"""The three magics on each shared workload. tests/gpu runs the same on CUDA, with Inductor."""
+
+import pytest
+from support import WORKLOADS, codes, flat, workload
+from torch.utils.flop_counter import FlopCounterMode
+
+pytestmark = pytest.mark.full
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_all_three_magics(notebook, name):
+    setup, step = workload(name)
+    notebook.run(setup)
+    variant = notebook.magic("compile_bench --backend eager --budget 0.1", step).variants["default"]
+    assert variant.status == "ok" and not notebook["optimizer"].state
+
+    limit = " --steps 4" * (name == "cifar_loop")
+    profile = notebook.magic("profile_fit" + limit, step)
+    assert profile.steps == (4 if limit else 1) and sum(profile.phases.values()) == pytest.approx(profile.wall_s)
+    assert min(profile.phases[phase] for phase in ("forward", "backward", "optimizer")) > 0 and profile.operators
+
+    check = notebook.magic("tc_check" + limit, step)
+    assert all(op.module for op in check.ops) and "failed" not in flat(check)
+    assert codes(check) == {"embedding": ["no-matmul"], "resnet50": [], "cifar_loop": []}.get(name, ["tf32-off"])
+    if name in ("mlp", "gpt2", "resnet50"):
+        with FlopCounterMode(display=False) as counter:
+            notebook.run(step)
+        assert sum(op.flops for op in check.ops) == pytest.approx(counter.get_total_flops(), rel=1e-6)
