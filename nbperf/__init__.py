@@ -12,11 +12,12 @@ from nbperf._version import __version__
 from nbperf.core.errors import NbperfError
 
 if _typing.TYPE_CHECKING:
-    from nbperf.api import compile_bench, profile_fit, tc_check
+    from nbperf.api import compile, compile_bench, profile_fit, tc_check
     from nbperf.magics import load_ipython_extension, unload_ipython_extension
     from nbperf.storage import load
 
 _HOMES = {
+    "compile": "api",
     "compile_bench": "api",
     "profile_fit": "api",
     "tc_check": "api",
@@ -28,6 +29,7 @@ _HOMES = {
 __all__ = [
     "NbperfError",
     "__version__",
+    "compile",
     "compile_bench",
     "load",
     "load_ipython_extension",

@@ -6,13 +6,14 @@ import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
 from nbperf import integrations
 from nbperf.bench import run as bench
-from nbperf.bench.options import Options
+from nbperf.bench.compile import compile_in_place
+from nbperf.bench.options import Options, check_compile_options
 from nbperf.bench.report import CompileBenchReport
 from nbperf.core import gpus
 from nbperf.core.errors import NbperfError
@@ -25,6 +26,8 @@ from nbperf.fit.windows import Schedule
 from nbperf.tensorcores import run as tensorcores
 from nbperf.tensorcores.collect import Collector
 from nbperf.tensorcores.report import TensorCoreReport
+
+Model = TypeVar("Model")
 
 
 def _step_limit(steps: int | None) -> int | None:
@@ -59,6 +62,24 @@ def compile_bench(
     """
     options = {"mode": mode, "backend": backend, "dynamic": dynamic, "fullgraph": fullgraph, "cold": cold}
     return run_compile_bench(_call(fn, inputs), silent, names=(), budget=budget, **options)
+
+
+def compile(
+    model: Model,
+    *,
+    mode: str | None = None,
+    backend: str | Callable[..., Any] = "inductor",
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+) -> Model:
+    """Compile a model in place, and return it. Its checkpoints keep their keys.
+
+    Of a LightningModule, its inner networks are compiled; of a DeepChem model, the network that it wraps.
+    """
+    check_compile_options(mode or "default", backend)
+    options = {"mode": mode, "backend": backend, "fullgraph": fullgraph, "dynamic": dynamic}
+    compile_in_place(model, integrations.imported(), options)
+    return model
 
 
 def run_tc_check(

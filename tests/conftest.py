@@ -27,7 +27,9 @@ def notebook(tmp_path, monkeypatch):
     shell.run_line_magic("colors", "nocolor")
     shell.run_line_magic("load_ext", "nbperf")
     notebook = Notebook(shell)
-    notebook.run("import time, torch\nfrom torch import nn\nimport torch.nn.functional as F\ntorch.manual_seed(0);")
+    notebook.run(
+        "import nbperf, time, torch\nfrom torch import nn\nimport torch.nn.functional as F\ntorch.manual_seed(0);"
+    )
     yield notebook
     shell.reset(new_session=False)
     InteractiveShell.clear_instance()

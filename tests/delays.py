@@ -93,7 +93,7 @@ trainer = Trainer(model, arguments, train_dataset=Samples(), optimizers=(SlowSGD
     "deepchem": (
         """
 import deepchem, numpy as np
-class Slow(deepchem.models.optimizers.Optimizer):
+class Slow(deepchem.models.optimizers.GradientDescent):
     def _create_pytorch_optimizer(self, parameters): return SlowSGD(parameters, lr=0.01)
 class Model(deepchem.models.TorchModel):
     def default_generator(self, *args, **kwargs):

@@ -154,7 +154,5 @@ def process_state():
         "collector": gc.isenabled(),
         "streams": (sys.stdout, sys.stderr),
         "flags": (flags.values, flags.tf32),
-        "environment": {
-            name: value for name, value in os.environ.items() if re.match("KINETO|TEARDOWN|TRITON_C", name)
-        },
+        "environment": {name: value for name, value in os.environ.items() if re.match("KINETO|TEARDOWN", name)},
     }

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
-from torch._dynamo import convert_frame, pgo, utils
+from torch._dynamo import convert_frame, pgo, symbolic_convert, utils
 
 from nbperf.core.patching import Patches
 
@@ -36,6 +36,30 @@ def backends() -> list[str]:
 
 def _entries(code: CodeType) -> int:
     return len(eval_frame._debug_get_cache_entry_list(code))
+
+
+def _own_entry(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A caller with a code object of its own, since each has few cache slots and torch's own modules share one."""
+
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        _ = torch  # Dynamo skips a frame that has neither a tensor argument nor a mention of torch.
+        return function(*args, **kwargs)
+
+    entry.__code__ = entry.__code__.replace(co_name=f"variant_{next(_numbers)}")
+    # Dynamo reaches a notebook's globals through a cached __main__, which is stale if the shell was replaced.
+    getattr(symbolic_convert._import_module, "cache_clear", lambda: None)()
+    return entry
+
+
+def compile_in_place(module: torch.nn.Module, **options: Any) -> None:
+    """What ``module.compile()`` is meant to do. Copies and pickles leave this attribute out."""
+    module._compiled_call_impl = torch.compile(_own_entry(module._call_impl), **options)
+
+
+def compile_method_works(module: torch.nn.Module) -> bool:
+    """In older torch, ``compile()`` on one of torch's own modules, such as Sequential, silently compiles nothing."""
+    mended = hasattr(torch._dynamo.eval_frame.OptimizedModule, "_should_wrap_module_call_impl")
+    return mended or not type(module).forward.__module__.startswith("torch.")
 
 
 class Footprint:
@@ -101,14 +125,8 @@ class Compiler:
         return counted
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def entry(*args: Any, **kwargs: Any) -> Any:
-            _ = torch  # Dynamo skips a frame that has neither a tensor argument nor a mention of torch.
-            return function(*args, **kwargs)
-
-        # A code object has few cache slots, so each variant gets its own.
-        entry.__code__ = entry.__code__.replace(co_name=f"variant_{next(_numbers)}")
         options: dict[str, Any] = {**self._options, **({"isolate_recompiles": True} if _ISOLATES else {})}
-        return torch.compile(entry, backend=self._counting_backend, **options)
+        return torch.compile(_own_entry(function), backend=self._counting_backend, **options)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
+from nbperf._compat import cuda
+
 #: A context manager that leaves a named range in the recording, at about a microsecond each.
 Range: Any = torch._C._profiler._RecordFunctionFast
 #: Every torch profiler passes through this before it starts.
@@ -54,8 +56,9 @@ class Recording:
 
     def __init__(self, *, shapes: bool = False, memory: bool = False, gpu: bool = True) -> None:
         self.started = False
+        self._traces_gpu = gpu and torch.cuda.is_available()
         self._profile = profiler.profile(
-            use_device="cuda" if gpu and torch.cuda.is_available() else None,
+            use_device="cuda" if self._traces_gpu else None,
             use_kineto=True,
             record_shapes=shapes,
             profile_memory=memory,
@@ -77,5 +80,10 @@ class Recording:
         listen(True)
         # With a device set, leaving would synchronise the current GPU and so create a context on it.
         self._profile.use_device = None
-        self._profile.__exit__(None, None, None)
+        # CUPTI slows every launch until it is torn down. That is safe beside CUDA graphs from CUDA 12.6 on,
+        # and takes effect at the next CUDA call.
+        devices = cuda.devices_in_use() if self._traces_gpu else []
+        tear_down = bool(devices) and tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 6)
+        with _default_environment("TEARDOWN_CUPTI", "1") if tear_down else contextlib.nullcontext():
+            self._profile.__exit__(None, None, None)
         return self._profile.kineto_results

@@ -100,10 +100,10 @@ class Contender:
                     self._repeater.watched(self.variant(), last=2 if self._repeater.last_step else None)
                 self.peak_bytes = peak.bytes
 
-    def sample(self, slow: bool) -> float | None:
+    def sample(self) -> float | None:
         if self.failure is None:
             with self._surviving():
-                seconds = self._repeater.sample(self.variant(), self.run_s, slow)
+                seconds = self._repeater.sample(self.variant(), self.run_s)
                 self.run_s = seconds * self._repeater.steps if seconds else self.run_s
                 return seconds
         return None

@@ -11,6 +11,16 @@ from nbperf._compat import compiler
 from nbperf.core.errors import NbperfError
 
 
+def check_compile_options(mode: str, backend: str | Callable[..., Any]) -> None:
+    if backend != "inductor" and not callable(backend) and backend not in compiler.backends():
+        usual = "inductor, aot_eager, eager, cudagraphs"
+        raise NbperfError(f"Unknown backend {backend!r}. Try {usual}, or see torch.compiler.list_backends().")
+    if mode != "default" and mode not in compiler.modes():
+        raise NbperfError(f"Unknown mode {mode!r}. This torch has {', '.join(compiler.modes())}.")
+    if mode != "default" and backend != "inductor":
+        raise NbperfError(f"The mode {mode} belongs to the inductor backend alone.")
+
+
 @dataclass(frozen=True)
 class Options:
     names: Sequence[str]
@@ -24,14 +34,8 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.budget, (int, float)) or not math.isfinite(self.budget) or self.budget <= 0:
             raise NbperfError(f"The budget must be a positive number of seconds, not {self.budget!r}.")
-        if self.backend != "inductor" and not callable(self.backend) and self.backend not in compiler.backends():
-            usual = "inductor, aot_eager, eager, cudagraphs"
-            raise NbperfError(f"Unknown backend {self.backend!r}. Try {usual}, or see torch.compiler.list_backends().")
         for mode in self.modes or [""]:
-            if mode != "default" and mode not in compiler.modes():
-                raise NbperfError(f"Unknown mode {mode!r}. This torch has {', '.join(compiler.modes())}; or say all.")
-            if mode != "default" and self.backend != "inductor":
-                raise NbperfError(f"The mode {mode} belongs to the inductor backend, not to {self.backend_name}.")
+            check_compile_options(mode, self.backend)
 
     @property
     def modes(self) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import math
 import os
@@ -30,7 +29,7 @@ from nbperf.core.rehearsal import Rehearsal, StepLimit
 from nbperf.core.repeater import Repeater
 from nbperf.core.workload import Workload
 
-_QUICK_STEP_S, _SLOW_RUN_S = 0.15, 0.25
+_QUICK_STEP_S = 0.15
 _SPLIT = "Fetch the batch in another cell, or loop over the loader itself."
 
 
@@ -50,8 +49,10 @@ class _Benchmark:
     def _repeat_eagerly(self) -> Capture:
         """A second run shows whether the workload can be repeated, and fixes how many steps a run makes."""
         first, repeater, reference = self._rehearsal.watcher, self._repeater, Capture(self._weights)
-        if not first.steps.count and first.framework is not None:
-            raise NbperfError("The trainer made no step: it has finished already. Create a new trainer in this cell.")
+        if first.framework is not None and not (first.steps.count and first.steps.settled):
+            raise NbperfError(
+                "The trainer made no training step: it has finished already. Create a new trainer in this cell."
+            )
         outcome = repeater.watched(self._eager.variant(reference), limit=StepLimit() if first.stopped else None)
         by_function = self._targets.all[0].module is None
         fewer = outcome.steps < first.steps.count and not outcome.stopped and not by_function
@@ -68,6 +69,8 @@ class _Benchmark:
         elif first.framework is not None and outcome.steps > 2:  # Leaves out the trainer's start and end.
             repeater.last_step = repeater.steps = outcome.steps - 1
         self._eager.run_s = outcome.wall_s
+        if not repeater.last_step:
+            self._eager.run_s = repeater.calibrate(self._eager.variant(), outcome.wall_s, outcome.steps)
         return reference
 
     def run(self, footprint: compiler.Footprint, scratch: str, began: float) -> trials.Samples:
@@ -95,16 +98,12 @@ class _Benchmark:
         # For quick steps the checks above come out of the budget too, so that the whole run keeps to it.
         quick = run_s / repeater.steps < _QUICK_STEP_S
         budget = max(0.5 * options.budget, 0.8 * options.budget - spent) if quick else options.budget
-        each = {name: functools.partial(contender.sample, run_s > _SLOW_RUN_S) for name, contender in entrants.items()}
+        each = {name: contender.sample for name, contender in entrants.items()}
         return trials.run_rounds(each, budget, progress=self._progress)
 
     def _fix(self, mode: str) -> str:
         framework, arguments = self._rehearsal.watcher.framework, self._options.arguments(mode)
-        lines = [
-            (framework.compile_fix(target.name, arguments) if framework and target.module is not None else "")
-            or target.fix(arguments)
-            for target in self._targets.all
-        ]
+        lines = [target.fix(arguments, framework) for target in self._targets.all]
         return "\n".join(dict.fromkeys(line for text in lines for line in text.splitlines()))
 
     def _variant(self, mode: str, samples: trials.Samples) -> Variant:
@@ -216,7 +215,8 @@ def compile_bench(
         with tempfile.TemporaryDirectory(prefix="nbperf-torchinductor-", ignore_cleanup_errors=True) as scratch:
             benchmark = _Benchmark(rehearsal, Repeater(rehearsal, frameworks, quarantine), options, progress)
             try:
-                samples = benchmark.run(footprint, scratch, began)
+                with hardware.preferring(rehearsal.watcher.discovery.device()):
+                    samples = benchmark.run(footprint, scratch, began)
             except StopIteration:
                 used = units.listing(rehearsal.snapshot.unrestored()) or "an iterator"
                 raise NbperfError(f"The cell cannot be repeated: it uses up {used}. {_SPLIT}") from None

@@ -15,7 +15,7 @@ from torch import nn
 from nbperf._compat import dynamo
 from nbperf.core import watch
 from nbperf.core.errors import NbperfError
-from nbperf.core.frameworks import keywords
+from nbperf.core.frameworks import Framework, compile_call, keywords
 from nbperf.core.patching import Patches
 from nbperf.core.rehearsal import Rehearsal
 from nbperf.core.steps import StepKind
@@ -39,14 +39,15 @@ class Target:
     #: Whether the cell calls ``model(x)``, as ``model.compile()`` needs.
     called: bool = True
 
-    def fix(self, arguments: dict[str, object]) -> str:
+    def fix(self, arguments: dict[str, object], framework: Framework | None) -> str:
         options = f", {keywords(arguments)}" if arguments else ""
         if self.module is None and not self.name.isidentifier():
             return f"@torch.compile({keywords(arguments)})\ndef step():\n    ...  # the code that was timed"
         if self.module is None:
             return f"{self.name} = torch.compile({self.name}{options})"
         if self.called:
-            return f"{self.name}.compile({keywords(arguments)})"
+            call = framework.compile_fix if framework else compile_call
+            return call(self.name, dynamo.uncompiled(self.module), arguments)
         return f"{self.name}.forward = torch.compile({self.name}.forward{options})"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import types
 import weakref
@@ -47,8 +48,6 @@ class Discovery:
         self._device: torch.device | None = None
         #: The user's own functions that the workload can reach, by the name that it has for them.
         self.functions: dict[str, types.FunctionType] = {}
-        #: An expression for the first model with weights that was called.
-        self.first_model = ""
         self.expected = self._survey()
 
     def _survey(self) -> StepKind:
@@ -57,7 +56,7 @@ class Discovery:
         for path, obj, _ in reach(self._workload.roots(), words, descend=lambda o: not issubclass(type(o), _CLOSED)):
             kind = type(obj)
             if issubclass(kind, nn.Module):
-                self._variables[id(obj)] = weakref.ref(obj), path
+                self._variables[id(obj)] = weakref.ref(obj), re.sub(r"\._modules\['(\w+)'\]", r".\1", path)
             elif kind is types.FunctionType and is_user_file(obj.__code__.co_filename):
                 self.functions[path] = obj
                 words |= names_in(obj.__code__)
@@ -84,7 +83,6 @@ class Discovery:
         self._models[id(model)] = model
         if weighted:
             self._name_layers(model, enclosing[-1][1] if enclosing else model)
-            self.first_model = self.first_model or self.variable(model)
             if self._device is None or self._device.type == "cpu":
                 self._device = next(model.parameters()).device
         return model, weighted
@@ -114,10 +112,9 @@ class Discovery:
     def variable(self, module: nn.Module) -> str:
         """An expression for a module in the user's terms, such as ``model`` or ``lit.net``."""
         ref, path = self._variables.get(id(module), (None, ""))
-        if ref is not None and ref() is module:
-            return path
-        known = self._known_layer(module)
-        return ".".join(filter(None, known)) if known else type(module).__name__
+        if ref is None or ref() is not module:
+            path = ".".join(filter(None, self._known_layer(module) or [type(module).__name__]))
+        return re.sub(r"\.(\d+)\b", r"[\1]", path)
 
     def layer_name(self, place: tuple[str, str]) -> str:
         """A layer's name as in ``named_modules``, with its model's in front where there are several."""

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from nbperf._compat import compiler
+
 if TYPE_CHECKING:
     from nbperf.core.quarantine import Quarantine
     from nbperf.core.watch import Watcher
@@ -44,9 +46,13 @@ class Framework:
     def suspend(self, quarantine: Quarantine) -> None:
         """Switch off checkpoints, loggers and uploads."""
 
-    def compile_fix(self, model: str, arguments: dict[str, object]) -> str:
-        """The code that compiles ``model``, where the framework has its own way."""
-        return ""
+    def networks(self, model: object) -> list[Any] | None:
+        """The modules to compile in one of the framework's own model classes, or ``None`` for any other object."""
+        return None
+
+    def compile_fix(self, model: str, module: Any, arguments: dict[str, object]) -> str:
+        """The code that compiles ``module``, which the user calls ``model``."""
+        return compile_call(model, module, arguments)
 
     def precision_fix(self, dtype: str) -> str:
         """The code that switches mixed precision on, where the framework has its own way."""
@@ -59,6 +65,13 @@ Frameworks = Callable[[], Sequence[Framework]]
 
 def no_frameworks() -> Sequence[Framework]:
     return ()
+
+
+def compile_call(model: str, module: Any, arguments: dict[str, object]) -> str:
+    """The line that compiles a module in place, so that its checkpoints keep their keys."""
+    if module is None or compiler.compile_method_works(module):
+        return f"{model}.compile({keywords(arguments)})"
+    return f"import nbperf; nbperf.compile({', '.join(filter(None, [model, keywords(arguments)]))})"
 
 
 def keywords(arguments: dict[str, object]) -> str:

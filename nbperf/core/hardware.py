@@ -83,6 +83,13 @@ def synchronize() -> None:
         torch.mps.synchronize()
 
 
+def preferring(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Make a model's GPU the current one where that is unused, since the compiler creates a context on it."""
+    if device.type == "cuda" and torch.cuda.current_device() not in cuda.devices_in_use():
+        return torch.cuda.device(device)
+    return contextlib.nullcontext()
+
+
 def gpu_neighbours(index: int) -> int | None:
     """How many other processes compute on a GPU that this one uses.
 

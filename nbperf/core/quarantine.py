@@ -16,6 +16,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -81,6 +82,10 @@ class Quarantine:
                 exits.enter_context(contextlib.redirect_stdout(io.StringIO()))
                 exits.enter_context(contextlib.redirect_stderr(io.StringIO()))
                 self.patches.set(logging.StreamHandler, "emit", lambda handler, record: None)
+                for name in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
+                    # A writer that a repeat opens would leave an empty log. One from the set-up has to stay real.
+                    if name in sys.modules:
+                        self.patches.set(sys.modules[name], "EventFileWriter", mock.Mock())
             yield
 
     def forget_saves(self) -> None:

@@ -19,6 +19,7 @@ from nbperf.core.watch import Observer, Watcher
 #: Puts a variant in place for one run, and gives the function that runs the workload under it.
 Variant = Callable[[Watcher | None], contextlib.AbstractContextManager[Callable[[], object]]]
 _BLOCK_S = 0.06
+_SLOW_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Repeater:
         self.steps = max(1, rehearsal.watcher.steps.count)
         #: How often a compiler has worked during these runs.
         self.compiles = 0
+        self._in_a_row = self._slow = False
         if self._start.has_lazy_modules:
             # Going back to before the first call would have every trial initialise, and compile, afresh.
             self._start = Snapshot(self._workload, rebinding=self._rebound)
@@ -82,45 +84,67 @@ class Repeater:
     def reset(self) -> None:
         self._start.restore()
 
-    def watched(self, variant: Variant, *, last: int | None = None, limit: StepLimit | None = None) -> Outcome:
-        """One run from the start, with its steps counted."""
-        self._start.restore()
+    def watched(
+        self, variant: Variant, *, last: int | None = None, limit: StepLimit | None = None, afresh: bool = True
+    ) -> Outcome:
+        """One run, with its steps counted."""
+        if afresh:
+            self._start.restore()
+        self._workload.namespace.update(self._rebound)
         stopwatch = _Stopwatch(last or self.last_step, limit, self._patient)
         watcher = Watcher(self._workload, stopwatch, frameworks=self._frameworks, discovery=self._discovery)
         stopwatch.watcher = watcher
-        with self._shielded(), variant(watcher) as run:
+        with self._shielded(), variant(watcher) as run, watcher:
             hardware.synchronize()
             began = time.perf_counter()
-            with watcher:
+            try:
                 run()
-            hardware.synchronize()
-            wall_s = time.perf_counter() - began
+            finally:
+                hardware.synchronize()
+                wall_s = time.perf_counter() - began
         return Outcome(watcher.steps.count, watcher.stopped, wall_s, stopwatch.step_s)
 
-    def sample(self, variant: Variant, run_s: float, slow: bool) -> float | None:
-        """Seconds a step, or ``None`` if the compiler worked meanwhile.
+    def calibrate(self, eager: Variant, run_s: float, steps: int) -> float:
+        """Choose how to time a workload that runs to its end, and return about what one run takes.
 
-        ``run_s`` is about what one run takes. ``slow`` must be the same for all variants.
+        Runs in a row are best, but a workload that keeps its progress in an object, as trainers do, makes no step
+        the second time, or fails. That one is restored before every run.
         """
-        collects = gc.isenabled()
-        compiles = self.compiles
+        self._slow = run_s > _SLOW_S
+        self._in_a_row = self.steps == 1
+        if not self._slow:
+            try:
+                in_a_row_s = self._block(eager, self._block(eager, run_s) * self.steps) * self.steps
+                self._in_a_row = self.watched(eager, afresh=False).steps == steps
+            except Exception:
+                self._in_a_row = False
+            else:
+                return in_a_row_s if self._in_a_row else run_s
+        return run_s
+
+    def sample(self, variant: Variant, run_s: float) -> float | None:
+        """Seconds a step, or ``None`` if the compiler worked meanwhile. ``run_s`` is about what one run takes."""
+        collects, compiles = gc.isenabled(), self.compiles
         try:
             gc.disable()  # A full collection takes longer than a block, and would land on one variant.
-            seconds = self.watched(variant).step_s if self.last_step else self._block(variant, run_s, not slow)
+            if self._in_a_row:
+                seconds: float | None = self._block(variant, run_s)
+            else:
+                outcome = self.watched(variant)
+                seconds = outcome.step_s if self.last_step else outcome.wall_s / self.steps
         finally:
             if collects:
                 gc.enable()
         return seconds if compiles == self.compiles else None
 
-    def _block(self, variant: Variant, run_s: float, fresh: bool) -> float:
+    def _block(self, variant: Variant, run_s: float) -> float:
         # A restore is followed by an untimed run, which creates optimizer state and warms caches. Slow runs are few,
         # so they go on from where the last one ended.
-        runs = max(1, round(_BLOCK_S / run_s))
-        namespace = self._workload.namespace
-        if fresh:
+        runs, namespace = max(1, round(_BLOCK_S / run_s)), self._workload.namespace
+        if not self._slow:
             self._start.restore()
         with self._shielded(), variant(None) as run:
-            if fresh:
+            if not self._slow:
                 run()
             hardware.synchronize()
             began = time.perf_counter()

@@ -7,12 +7,14 @@ import linecache
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 
 from nbperf.core import gpus, hardware, units
 from nbperf.core.environment import Environment
 from nbperf.core.errors import describe
+from nbperf.core.frameworks import compile_call
 from nbperf.core.steps import StepKind
 from nbperf.core.usercode import file_label
 from nbperf.fit import calltree, charging, rules, series
@@ -70,6 +72,8 @@ class Assembler:
                 analysis, steps = analysed
                 index = -1 if device.type != "cuda" else device.index or 0
                 summary = analysis.summary(index, operators.memory_before.get(index, 0), session.schedule.memory)
+                if summary.upload_bytes is None and operators.uploaded:  # Older torch does not give a copy's size.
+                    summary = msgspec.structs.replace(summary, upload_bytes=operators.uploaded)
                 self._window = Window(operators.first, operators.steps, summary)
                 self._recordings = Recordings(analysis, steps)
             if python:
@@ -126,12 +130,20 @@ class Assembler:
         sizes = [source.batch_size for source in clues.sources if source.batch_size]
         # Sequence-first and packed inputs do not have the batch as their first dimension, but the loader knows it.
         rows = clues.batches * sizes[0] if sizes and clues.most_rows not in sizes and clues.batches > 2 else clues.rows
-        return rows / steps.count / steps.cycle if rows and steps.count else None
+        if steps.cycle > 1:  # One batch goes through several models and updates.
+            return (rows and (sizes[0] if sizes else clues.most_rows) / steps.cycle) or None
+        return rows / steps.count if rows and steps.count else None
 
     def _complete_clues(self, times: dict[tuple[str, int], float]) -> None:
         session = self._session
         clues, framework = session.inspector.clues, session.watcher.framework
-        clues.model = session.watcher.discovery.first_model or "model"
+        discovery = session.watcher.discovery
+        model = next(iter(discovery.models()), None)
+        name = "model" if model is None else discovery.variable(model)
+        call = framework.compile_fix if framework else compile_call
+        clues.graphs_fix, clues.dynamic_fix = (
+            call(name, model, each) for each in ({"mode": "reduce-overhead"}, {"dynamic": True})
+        )
         if timed := [line for line in session.clock.data_lines if line in times]:
             clues.slowest_data_line = session.workload.where(*max(timed, key=times.__getitem__))
         if framework is not None:
@@ -140,7 +152,6 @@ class Assembler:
                 framework.pin_fix,
                 framework.fused_fix,
             )
-            clues.compile_fix = framework.compile_fix(clues.model, {"mode": "reduce-overhead"})
 
     def _notes(self, data: ProfileData, on_gpu: bool) -> Iterator[str]:
         session, steps = self._session, self._session.watcher.steps

@@ -64,7 +64,6 @@ class Clues:
     anomaly_mode: Where | None = None
     #: (step, bytes on the host, bytes on the GPU), taken after the recording windows.
     memory: list[tuple[int, int, int]] = field(default_factory=list)
-    model: str = "model"
     precision: str = ""
     #: Batches that the first model was called with, and the rows in them.
     batches: int = 0
@@ -74,4 +73,5 @@ class Clues:
     workers_fix: str = ""
     pin_fix: str = ""
     fused_fix: str = ""
-    compile_fix: str = ""
+    graphs_fix: str = ""
+    dynamic_fix: str = ""

@@ -76,6 +76,7 @@ class Inspector:
         self._places: dict[tuple[str, int], Where] = {}
         self._optimizers: set[int] = set()
         self._guard_failures = dynamo.guard_failure_counts()
+        self._rows = 0
         self._sample_every, self._last_sample = 1, 0.0
 
     def here(self) -> Where:
@@ -123,12 +124,18 @@ class Inspector:
         self._fresh.discard(id(subject))
 
     def batch(self, model: torch.nn.Module, arguments: Any) -> None:
+        """A batch enters its first model. It counts once ``used`` says that it was part of a step."""
         if not self.clues.batches:
             self.clues.precision = _precision(model)
-        rows = _rows(arguments)
-        self.clues.batches += 1
-        self.clues.rows += rows
-        self.clues.most_rows = max(self.clues.most_rows, rows)
+        self._rows = _rows(arguments)
+
+    def used(self) -> None:
+        rows, self._rows, clues = self._rows, 0, self.clues
+        if rows:
+            clues.batches += 1
+            clues.rows += rows
+            if rows > clues.most_rows:
+                clues.most_rows = rows
 
     def waited(self, call: str, seconds: float) -> None:
         where = self.here()

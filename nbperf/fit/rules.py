@@ -179,10 +179,11 @@ def host_bound(run: Run) -> Iterator[Finding]:
         f"{units.seconds(window.summary.gpu_busy_s / max(1, launches))} each on average, less than Python needs to "
         "launch them. A larger batch costs little more; CUDA graphs launch them all at once."
     )
-    fix = run.clues.compile_fix or f'{run.clues.model}.compile(mode="reduce-overhead")'
     stake = run.over_run(launching - busy)
     if stake >= _LEAST_S:
-        yield Finding("host-bound", message, Where(), f"{fix}  # %%compile_bench shows whether it pays", stake)
+        yield Finding(
+            "host-bound", message, Where(), f"{run.clues.graphs_fix}  # %%compile_bench shows whether it pays", stake
+        )
 
 
 def unfused_optimizer(run: Run) -> Iterator[Finding]:
@@ -210,7 +211,7 @@ def recompile(run: Run) -> Iterator[Finding]:
         )
         shapes = "size mismatch" in run.clues.recompile_reason or "stride mismatch" in run.clues.recompile_reason
         fix = (
-            f"{run.clues.model}.compile(dynamic=True)  # or drop_last=True, if only the last batch differs"
+            f"{run.clues.dynamic_fix}  # or drop_last=True, if only the last batch differs"
             if shapes
             else "# Keep the value that changes in a tensor, or out of the compiled code."
         )

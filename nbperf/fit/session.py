@@ -184,9 +184,8 @@ class Session(Observer):
         if weighted and id(module) in self._undecided and (trains or not torch.is_grad_enabled()):
             self._settle_untrained()
         if not self._counted and (weighted or not self.watcher.steps.lead_has_weights):
-            self._counted = torch.is_grad_enabled() and module.training if self.watcher.steps.kind else True
-            if self._counted:
-                self.inspector.batch(module, arguments)
+            self._counted = True
+            self.inspector.batch(module, arguments)
         if enclosing == phases.FORWARD or (trains and (weighted or not self._undecided)):
             return phases.FORWARD
         with_gradients = weighted and torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
@@ -199,6 +198,7 @@ class Session(Observer):
             clues.evaluation_with_gradients = clues.evaluation_with_gradients or site
             clues.evaluation_with_gradients.calls += 1
         self._undecided.clear()
+        self._counted = False
         self.clock.settle_untrained()
 
     def enter(self, activity: str, subject: Any, detail: Any) -> None:
@@ -224,6 +224,7 @@ class Session(Observer):
         if activity is watch.BACKWARD and not self.watcher.nested:
             self._undecided.clear()
             self._counted = False
+            self.inspector.used()
             clock.settle_trained()
             if torch.is_anomaly_enabled() and self.inspector.clues.anomaly_mode is None:
                 self.inspector.clues.anomaly_mode = self.inspector.here()
@@ -231,8 +232,10 @@ class Session(Observer):
             self._settle_untrained()
         elif activity is watch.UPDATE:
             self.inspector.updating(subject)
-        elif activity is watch.TRANSFER and self._started:
+        elif activity is watch.TRANSFER and self._started and not getattr(subject, "is_cuda", False):
             self.inspector.uploading(subject, detail)
+            if self.watcher.layers and self.windows.operators is not None:
+                self.windows.operators.uploading += getattr(subject, "nbytes", 0)
         elif activity is watch.COMPILE and self.watcher.layers:
             profiler.listen(False)
         if self.watcher.layers and outermost and activity is not watch.COMPILE:
@@ -277,8 +280,8 @@ class Session(Observer):
         self._last_of_step = None
         clues = self.inspector.clues
         clues.memory.clear()
-        if self.watcher.steps.kind == StepKind.BACKWARD and clues.batches > 1:
-            clues.batches = clues.rows = 0
+        if self.watcher.steps.kind == StepKind.BACKWARD:
+            clues.batches = clues.rows = clues.most_rows = 0
         if self.windows.begun:
             self._switch_windows(self.windows.restart)
 
@@ -289,6 +292,7 @@ class Session(Observer):
         self._last_of_step = None
         if not steps.kind:
             self._counted = False
+            self.inspector.used()
         if windows.finished:
             clock.end_step(self._has_model)
             self.inspector.sample_memory(done)
@@ -323,6 +327,7 @@ class Session(Observer):
         windows, steps = self.windows, self.watcher.steps
         if not steps.kind:
             self._undecided.clear()
+            self.inspector.used()
         last = self._last_of_step if steps.between else None
 
         def close() -> None:

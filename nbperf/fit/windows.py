@@ -67,6 +67,8 @@ class OperatorWindow(_Window):
         self._infos: list[tuple[tuple[str, str], str, int]] = []
         self._open: list[tuple[int, Any]] = []
         self.memory_before: dict[int, int] = {}
+        #: Bytes copied to a GPU: so far, and in the completed steps.
+        self.uploading = self.uploaded = 0
 
     @property
     def started(self) -> bool:
@@ -84,6 +86,7 @@ class OperatorWindow(_Window):
 
     def end_step(self, last: Segment | None = None) -> None:
         self.steps += 1
+        self.uploaded = self.uploading
         after = (index + 1 for index in reversed(range(len(self.segments))) if self.segments[index] is last)
         self._boundaries.append(next(after, len(self.segments) - 1))
 

@@ -91,5 +91,8 @@ class Integration(Framework):
             watcher.patches.wrap(model, name, lambda loop: watcher.fitting(self)(probes.looping(loop)))
         watcher.patches.wrap(sys.modules["deepchem.data.datasets"].DiskDataset, "get_shard", probes.reading)
 
+    def networks(self, model: object) -> list[Any] | None:
+        return [model.model] if isinstance(model, self.module.TorchModel) else None
+
     def suspend(self, quarantine: Quarantine) -> None:
         quarantine.skip("DeepChem's checkpoints", self.module.TorchModel, "save_checkpoint")

@@ -58,9 +58,9 @@ class Integration(Framework):
 
         quarantine.patches.wrap(handler, "call_event", without_reporters)
 
-    def compile_fix(self, model: str, arguments: dict[str, object]) -> str:
+    def compile_fix(self, model: str, module: Any, arguments: dict[str, object]) -> str:
         if arguments.keys() - {"mode", "backend"}:
-            return ""
+            return super().compile_fix(model, module, arguments)
         switches = {"torch_compile": True, **{f"torch_compile_{name}": value for name, value in arguments.items()}}
         return f"TrainingArguments(..., {keywords(switches)})"
 

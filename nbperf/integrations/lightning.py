@@ -6,7 +6,8 @@ import sys
 from typing import Any
 
 from nbperf.core import watch
-from nbperf.core.frameworks import Framework, keywords
+from nbperf.core.discovery import has_weights
+from nbperf.core.frameworks import Framework, compile_call
 from nbperf.core.quarantine import Quarantine
 from nbperf.core.watch import Watcher
 
@@ -38,24 +39,22 @@ class Integration(Framework):
         quarantine.skip("Lightning's checkpoints", self.module.Trainer, "save_checkpoint")
         for logger in _subclasses(package.loggers.Logger):
             quarantine.skip("Lightning's loggers", logger, *_LOGGER_METHODS)
-        # Building a CSV logger's writer deletes the metrics file that is there.
-        writer = sys.modules.get(
-            package.__name__.replace("pytorch_lightning", "lightning_fabric").replace(".pytorch", ".fabric")
-            + ".loggers.csv_logs"
-        )
-        quarantine.skip(
-            "Lightning's loggers", getattr(writer, "_ExperimentWriter", None), "_check_log_dir_exists", "save"
-        )
-        quarantine.skip(
-            "LightningCLI's config file", getattr(getattr(package, "cli", None), "SaveConfigCallback", None), "setup"
-        )
+            if isinstance(vars(logger).get("experiment"), property):  # Opening one starts a run, or a new log file.
+                quarantine.patches.set(
+                    logger, "experiment", property(lambda _: package.loggers.logger.DummyExperiment())
+                )
+        if cli := sys.modules.get(f"{package.__name__}.cli"):
+            quarantine.skip("LightningCLI's config file", cli.SaveConfigCallback, "setup")
 
-    def compile_fix(self, model: str, arguments: dict[str, object]) -> str:
-        inner = model.partition(".")[2]
-        return (
-            "def configure_model(self):  # in your LightningModule\n    "
-            f"{'.'.join(filter(None, ['self', inner]))}.compile({keywords(arguments)})"
-        )
+    def networks(self, model: object) -> list[Any] | None:
+        """Not the module itself: its steps need not call it, and ``self.log`` would break the graph."""
+        if not isinstance(model, self._package.LightningModule):
+            return None
+        return [child for child in model.children() if has_weights(child)] or [model] * has_weights(model)
+
+    def compile_fix(self, model: str, module: Any, arguments: dict[str, object]) -> str:
+        inner = ".".join(filter(None, ["self", model.partition(".")[2]]))
+        return f"def configure_model(self):  # in your LightningModule\n    {compile_call(inner, module, arguments)}"
 
     def precision_fix(self, dtype: str) -> str:
         return f'Trainer(..., precision="{"bf16" if dtype == "bfloat16" else "16"}-mixed")'

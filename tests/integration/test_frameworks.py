@@ -136,10 +136,11 @@ def test_compile_bench_times_a_fit_and_harms_nothing(notebook, tmp_path, name):
     files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file() and ".ipython" not in path.parts}
     report = notebook.magic(QUICK_BENCH, FITS[name][1])
     assert report.variants["default"].status == "ok", report
+    assert report.variants["eager"].median_s > 1e-4, "a finished fit, which does nothing, was timed"
     assert {
         path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file() and ".ipython" not in path.parts
     } == files
-    fix = {"lightning": "self.net.compile(", "huggingface": "torch_compile=True"}.get(name, f"{FITS[name][2]}.compile(")
+    fix = {"lightning": "self.net", "huggingface": "torch_compile=True"}.get(name, FITS[name][2])
     assert fix in report.variants["default"].fix and "graph-break" not in codes(report)
     notebook.run(FITS[name][1])
     assert torch.equal(weights(notebook, name), expected)

@@ -106,7 +106,8 @@ def test_a_fault_of_ours_does_not_cost_the_run(notebook, monkeypatch):
 
 COMPILED = {
     "wrapped": ("net = torch.compile(model, backend=backend)", STEP.replace("model(", "net(")),
-    "in place": ("model.compile(backend=backend)", STEP),
+    "in place, by torch": ("net = Outer(); net.compile(backend=backend)", STEP.replace("model(", "net(")),
+    "in place": ("nbperf.compile(model, backend=backend)", STEP),
     "fullgraph function": (
         "f = torch.compile(lambda x: model(x), backend=backend, fullgraph=True)",
         STEP.replace("model(", "f("),
@@ -123,7 +124,8 @@ def test_compiled_code_gets_the_same_graphs_and_keeps_them(notebook, name, compi
         "(calls.append(1), graph(*a))[1]\n"
     )
     setup, step = COMPILED[name]
-    fresh = "torch._dynamo.reset()" + MLP + backend
+    outer = "class Outer(nn.Module):\n    def forward(self, x): return model(x) + 1\n"
+    fresh = "torch._dynamo.reset()" + MLP + backend + outer
     notebook.run(fresh + setup + "\n" + loop(14, step))
     expected = len(notebook["graphs"]), len(notebook["calls"])
     notebook.run(fresh if compiled_in_the_cell else fresh + setup + "\n" + step)
@@ -135,7 +137,7 @@ def test_compiled_code_gets_the_same_graphs_and_keeps_them(notebook, name, compi
 
 
 def test_a_recompile_in_mid_run_names_its_step_and_cause(notebook):
-    notebook.run("torch._dynamo.reset()" + MLP + "model.compile(backend='eager')")
+    notebook.run("torch._dynamo.reset()" + MLP + "nbperf.compile(model, backend='eager')")
     report = notebook.magic(
         "profile_fit", loop(14, "model(x[:5] if i == 11 else x).sum().backward()\noptimizer.step()")
     )
@@ -163,7 +165,7 @@ def test_a_slow_collate_function_is_data_time_and_is_named(notebook):
     report = notebook.magic("profile_fit", EPOCH)
     assert report.phases["data"] >= 13 * 0.03 and "`pad`" in finding(report, "slow-collate").message
     assert str(finding(report, "data-bound").where) == "line 2: for x, y in loader:"
-    assert "num_workers=2" in finding(report, "data-bound").fix
+    assert "num_workers=" in finding(report, "data-bound").fix
 
 
 def test_workers_are_not_advised_where_they_could_not_import_the_dataset(notebook, monkeypatch):

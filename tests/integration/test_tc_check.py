@@ -91,7 +91,11 @@ def test_operators_that_arrive_whole_are_counted(context, layer, flops):
 
 def test_a_long_loop_is_observed_briefly_and_compiled_code_stays_compiled(notebook):
     notebook.run(
-        MLP + "calls = []\nmodel.compile(fullgraph=True, backend=lambda g, _: lambda *a: (calls.append(1), g(*a))[1])"
+        MLP
+        + (
+            "calls = []\nnbperf.compile(model, fullgraph=True, backend=lambda g, _: lambda *a: "
+            "(calls.append(1), g(*a))[1])"
+        )
     )
     report = notebook.magic("tc_check", loop(10))
     assert {op.calls for op in report.ops} == {3} and len(notebook["calls"]) == 7

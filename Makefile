@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo lab test lint
+
+demo: .venv/.notebooks
+	$(BIN)/python scripts/demo.py notebooks/01-tour.ipynb build/tour.html
+
+lab: .venv/.notebooks
+	$(BIN)/jupyter lab notebooks/01-tour.ipynb
+
+test: .venv/.test
+	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q --nbval --nbval-current-env notebooks
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.notebooks: pyproject.toml | $(BIN)/python
+	$(PIP) -e '.[notebooks]'
+	touch $@
+
+# DeepChem 2.8.0 pins numpy<2 and Python<3.12, but runs on newer ones.
+.venv/.test: pyproject.toml | $(BIN)/python
+	$(PIP) -e '.[test]'
+	$(PIP) --no-deps --ignore-requires-python deepchem==2.8.0
+	touch $@ .venv/.notebooks
