@@ -18,7 +18,7 @@ from typing import Any
 from IPython.core.displaypub import CapturingDisplayPublisher
 from IPython.core.error import UsageError
 
-from nbperf.core.patching import Patches
+from nbperf._compat.patching import Patches
 from nbperf.core.usercode import names_in
 from nbperf.core.workload import Statement, Workload
 

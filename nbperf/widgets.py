@@ -87,6 +87,6 @@ class Output:
         if self._thread.is_alive():
             self._thread.join()
         while self._shown:
-            self._publisher.publish({}, transient={"display_id": self._shown.pop()}, update=True)
+            self._publisher.publish({"text/plain": ""}, transient={"display_id": self._shown.pop()}, update=True)
         while self._widgets:
             self._widgets.pop(0).close()

@@ -16,7 +16,7 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame, pgo, symbolic_convert, utils
 
-from nbperf.core.patching import Patches
+from nbperf._compat.patching import Patches
 
 _ISOLATES = "isolate_recompiles" in inspect.signature(torch.compile).parameters
 _numbers = itertools.count()

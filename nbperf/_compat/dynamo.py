@@ -17,7 +17,7 @@ import torch.fx
 from torch._C._dynamo import eval_frame
 from torch._dynamo.eval_frame import OptimizedModule
 
-from nbperf.core.patching import Patches
+from nbperf._compat.patching import Patches
 
 F = TypeVar("F", bound=Callable[..., Any])
 _SKIP, _DEFAULT = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT

@@ -10,13 +10,13 @@ import torch
 
 from nbperf._compat import autograd, compiler
 from nbperf._compat.dynamo import transparent
+from nbperf._compat.patching import Patches
 from nbperf.bench.agreement import Capture
 from nbperf.bench.records import Records
 from nbperf.bench.rules import Failure
 from nbperf.bench.targets import Function, Targets
 from nbperf.core.errors import NbperfError
 from nbperf.core.memory import peak_memory
-from nbperf.core.patching import Patches
 from nbperf.core.repeater import Outcome, Repeater, Variant
 from nbperf.core.watch import Watcher
 

@@ -13,10 +13,10 @@ from typing import Any
 from torch import nn
 
 from nbperf._compat import dynamo
+from nbperf._compat.patching import Patches
 from nbperf.core import watch
 from nbperf.core.errors import NbperfError
 from nbperf.core.frameworks import Framework, compile_call, keywords
-from nbperf.core.patching import Patches
 from nbperf.core.rehearsal import Rehearsal
 from nbperf.core.steps import StepKind
 from nbperf.core.usercode import is_user_file

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import math
 import os
 import platform
 import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -67,6 +71,24 @@ def free_host_memory() -> int:
         if pair:
             free = min(free, pair[0] - pair[1] + _reclaimable(folder))
     return max(free, 0)
+
+
+class _HeapInfo(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "e", "f", "in_use", "g", "h")]
+
+
+@functools.cache
+def _mallinfo() -> Any:
+    function = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if function is not None:
+        function.restype = _HeapInfo
+    return function
+
+
+def heap_in_use() -> int:
+    """Bytes that glibc has handed out, or 0 elsewhere. A leak shows here while it still fills memory freed earlier."""
+    info = _mallinfo() and _mallinfo()()
+    return int(info.mapped + info.in_use) if info else 0
 
 
 def free_gpu_memory(device: torch.device) -> int:

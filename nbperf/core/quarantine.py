@@ -20,9 +20,9 @@ from unittest import mock
 
 import torch
 
+from nbperf._compat.patching import Patches
 from nbperf.core.frameworks import Frameworks
 from nbperf.core.interrupts import deferred
-from nbperf.core.patching import Patches
 from nbperf.core.workload import Workload
 
 _CHECKPOINT = re.compile(r"\.(pt|pth|ckpt|bin|safetensors|pkl|pickle|joblib|tar|npz|h5|onnx)$|checkpoint|ckpt", re.I)

@@ -50,6 +50,11 @@ class StepCounter:
         self.kind, self.count, self.between = kind, 0, False
         return True
 
+    def skip_to(self, count: int) -> None:
+        """Steps like the last one have passed unseen."""
+        self._last_update = {optimizer: at + count - self.count for optimizer, at in self._last_update.items()}
+        self.count = count
+
     def _cross(self) -> bool:
         crossed, self.between = self.between, False
         if crossed:

@@ -22,11 +22,12 @@ class _InstancesOnly:
     ``torch.Tensor.to`` still gives torch's own function, by which tensor subclasses and modes recognise the call.
     """
 
-    def __init__(self, original: Any, replacement: Callable[..., Any]) -> None:
-        self._original, self._replacement = original, replacement
+    def __init__(self, original: Any, replacement: Callable[..., Any], on_host_too: bool) -> None:
+        self._original, self._replacement, self._on_host_too = original, replacement, on_host_too
 
-    def __get__(self, tensor: torch.Tensor | None, owner: type | None = None) -> Any:
-        if type(tensor) in _PLAIN:
+    @untraced
+    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+        if type(tensor) in _PLAIN and (self._on_host_too or tensor.is_cuda):
             return types.MethodType(self._replacement, tensor)
         return self._original.__get__(tensor, owner)
 
@@ -46,20 +47,16 @@ def _target(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.d
 def drain(watcher: Watcher, device: torch.device, call: str) -> None:
     """Wait, as the blocking copy that follows would, so that earlier GPU work is not taken for copying."""
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-        stream = torch.cuda.current_stream(device)
-        if not stream.query():
-            depth = watcher.enter(GPU_WAIT, call)
-            try:
-                cuda.wait_for(stream)
-            finally:
-                watcher.leave(depth)
+        depth = watcher.enter(GPU_WAIT, call)
+        try:
+            cuda.wait_for(torch.cuda.current_stream(device))
+        finally:
+            watcher.leave(depth)
 
 
 def _reading(watcher: Watcher, name: str, original: Any) -> Callable[..., Any]:
     @untraced
     def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not tensor.is_cuda:
-            return original(tensor, *args, **kwargs)
         depth = watcher.enter(GPU_WAIT, name)
         try:
             return original(tensor, *args, **kwargs)
@@ -118,6 +115,8 @@ def watch_transfers(watcher: Watcher) -> None:
     for names, wrap in ((_READS, _reading), (("to", "cuda", "cpu"), _moving)):
         for name in names:
             original = getattr(torch.Tensor, name)
-            watcher.patches.set(torch.Tensor, name, _InstancesOnly(original, wrap(watcher, name, original)))
+            watcher.patches.set(
+                torch.Tensor, name, _InstancesOnly(original, wrap(watcher, name, original), wrap is _moving)
+            )
     for owner, name in (cuda.SYNCHRONIZE, (torch.cuda.Stream, "synchronize"), (torch.cuda.Event, "synchronize")):
         watcher.patches.wrap(owner, name, lambda original: _waiting(watcher, original))

@@ -8,13 +8,14 @@ as without nbperf, and keeps them afterwards.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import os
 import sys
 import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -23,11 +24,11 @@ from torch.utils.data import DataLoader
 
 from nbperf._compat import autograd, dynamo
 from nbperf._compat.dynamo import transparent, untraced
+from nbperf._compat.patching import Patches
 from nbperf.core.discovery import Discovery
 from nbperf.core.errors import NbperfError, StopRun
 from nbperf.core.frameworks import Framework, Frameworks, no_frameworks
 from nbperf.core.interrupts import deferred
-from nbperf.core.patching import Patches
 from nbperf.core.steps import StepCounter, StepKind
 from nbperf.core.usercode import frames
 from nbperf.core.workload import Statement, Workload
@@ -47,6 +48,7 @@ GPU_WAIT = "gpu wait"
 
 # Inside these, a module call is a layer, a transform or a recomputation, and nothing counts towards a step.
 _SEALED = frozenset({FETCH, PREPARE, CALL, BACKWARD, COMPILE})
+_NESTING = frozenset({BACKWARD, COMPILE, TRANSFER, GPU_WAIT})
 _IGNORED = -1
 _MARKED_CODE: dict[str, CodeType] = {}
 
@@ -73,6 +75,12 @@ class Observer:
         """That call ends."""
 
 
+class WatcherState(NamedTuple):
+    activities: list[tuple[str, Any]]
+    sealed: int
+    steps: dict[str, Any]
+
+
 class Watcher:
     def __init__(
         self,
@@ -96,7 +104,8 @@ class Watcher:
         self.stopped = False
         self._observer, self._frameworks, self._stop_after = observer, frameworks, stop_after
         self._attached: set[Framework] = set()
-        self._sealed = 0
+        #: How many of the running activities hide module calls.
+        self.sealed = 0
         self._thread: int | None = None
         self._process = os.getpid()
         self._updates: list[tuple[FrameType, int]] = []
@@ -128,7 +137,23 @@ class Watcher:
     @property
     def nested(self) -> bool:
         """Whether the innermost activity is part of another, as a gradient taken inside a forward pass is."""
-        return self._sealed > 1
+        return self.sealed > 1
+
+    def state(self) -> WatcherState:
+        """Where things stand. Tensors are left out, since a state may be kept for a while."""
+        activities = [
+            (activity, None if activity in (BACKWARD, TRANSFER) else each) for activity, each in self.activities
+        ]
+        return WatcherState(activities, self.sealed, {name: copy.copy(each) for name, each in vars(self.steps).items()})
+
+    def restore(self, state: WatcherState, count: int) -> None:
+        """Stand at the same point of a later step."""
+        self.activities, self.sealed = list(state.activities), state.sealed
+        vars(self.steps).update(state.steps)
+        self.steps.skip_to(count)
+
+    def ignores(self, activity: str) -> bool:
+        return threading.get_ident() != self._thread or (bool(self.sealed) and activity not in _NESTING)
 
     def stop(self) -> None:
         self.stopped = True
@@ -184,12 +209,12 @@ class Watcher:
         """Begin an activity, and return what ``leave`` needs to end it."""
         if threading.get_ident() != self._thread:
             return _IGNORED
-        if not self._sealed:
+        if not self.sealed:
             self._begin(activity, subject, detail)
-        elif activity not in (BACKWARD, COMPILE, TRANSFER, GPU_WAIT):
+        elif activity not in _NESTING:
             return _IGNORED
         self.activities.append((activity, subject))
-        self._sealed += activity in _SEALED
+        self.sealed += activity in _SEALED
         self._tell(self._observer.enter, activity, subject, detail)
         return len(self.activities) - 1
 
@@ -197,9 +222,9 @@ class Watcher:
     def leave(self, depth: int, result: Any = None, completed: bool = True) -> None:
         while 0 <= depth < len(self.activities):
             activity, subject = self.activities.pop()
-            self._sealed -= activity in _SEALED
+            self.sealed -= activity in _SEALED
             self.steps.just_completed = False
-            if completed and not self._sealed and depth == len(self.activities):
+            if completed and not self.sealed and depth == len(self.activities):
                 self._end(activity, subject)
             self._tell(self._observer.leave, activity, subject, result)
 
@@ -235,7 +260,7 @@ class Watcher:
 
     def _updating(self) -> bool:
         """A subclass that calls ``super().step()``, or a wrapper around an optimizer, is one update."""
-        return any(activity is UPDATE for activity, _ in self.activities)
+        return bool(self.activities) and any(activity is UPDATE for activity, _ in self.activities)
 
     # Wrappers.
 
@@ -265,7 +290,7 @@ class Watcher:
         @functools.wraps(original)
         @transparent
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if self._sealed and not self.layers:
+            if self.sealed and not self.layers:
                 return original(module, *args, **kwargs)
             depth = self.enter(CALL, module, (args, kwargs))
             heard = self.layers and self._layer(self._observer.descend, module)

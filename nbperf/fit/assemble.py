@@ -132,7 +132,7 @@ class Assembler:
         rows = clues.batches * sizes[0] if sizes and clues.most_rows not in sizes and clues.batches > 2 else clues.rows
         if steps.cycle > 1:  # One batch goes through several models and updates.
             return (rows and (sizes[0] if sizes else clues.most_rows) / steps.cycle) or None
-        return rows / steps.count if rows and steps.count else None
+        return rows / clues.steps if rows and clues.steps else None
 
     def _complete_clues(self, times: dict[tuple[str, int], float]) -> None:
         session = self._session
@@ -153,7 +153,7 @@ class Assembler:
                 framework.fused_fix,
             )
 
-    def _notes(self, data: ProfileData, on_gpu: bool) -> Iterator[str]:
+    def _notes(self, data: ProfileData) -> Iterator[str]:
         session, steps = self._session, self._session.watcher.steps
         if data.ended == "stopped":
             yield (
@@ -170,13 +170,13 @@ class Assembler:
                 "With so few steps, the phases include the profiler's overhead and the first step's warm-up. "
                 "Run ten steps or more for clean figures and the Python call tree."
             )
+        if session.cruise.unplaced_s > 0.01 * data.wall_s:
+            pause = units.seconds(session.cruise.unplaced_s)
+            yield (
+                f"A pause of {pause} came between very fast steps, where lines are not followed. It counts as `other`."
+            )
         if steps.cycle > 1:
             yield f"Optimizers take turns here. Each update is a step, so one pass of the loop is {steps.cycle} steps."
-        if on_gpu and data.window is not None and not data.window.summary.gpu_phases:
-            yield (
-                "GPU tracing is unavailable: the profiler recorded no kernels, as happens when CUPTI cannot start. "
-                "GPU times are unknown, and the phases show the host's side alone."
-            )
         if session.watcher.fault is not None:
             yield (
                 f"nbperf's clock failed in mid-run ({describe(session.watcher.fault)}), so the figures are incomplete."
@@ -217,5 +217,5 @@ class Assembler:
             peak_flops=peak * 1e12 if card and peak and (precision == "float32" or card.takes(precision)) else None,
         )
         found = rules.findings(rules.Run(data, session.inspector.clues, environment))
-        notes = tuple(self._notes(data, device.type == "cuda"))
+        notes = tuple(self._notes(data))
         return ProfileReport(data, found, environment, notes, _recordings=self._recordings._replace(rows=rows))

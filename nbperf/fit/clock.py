@@ -10,6 +10,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nbperf.fit import phases
 from nbperf.fit.phases import DATA, EVALUATION, FORWARD, OTHER, OVERHEAD, STARTUP
 from nbperf.fit.series import RECORDED, StepSeries
@@ -26,7 +29,7 @@ _MOST_PENDING = 4096
 class PhaseClock:
     def __init__(self, now: Callable[[], float] = time.perf_counter) -> None:
         self.now = now
-        self.began = self._since = now()
+        self.began = self.since = now()
         self.series = StepSeries()
         #: Seconds by phase that belong to no step.
         self.outside = [0.0] * len(phases.PHASES)
@@ -44,9 +47,9 @@ class PhaseClock:
 
     def switch(self, label: int, position: Position) -> None:
         now = self.now()
-        self.current[2] = now - self._since
+        self.current[2] = now - self.since
         self._pending.append(self.current)
-        self._since, self.current = now, [label, position, 0.0]
+        self.since, self.current = now, [label, position, 0.0]
         if self.on_segment is not None:
             self.on_segment(self.current)
         if len(self._pending) > _MOST_PENDING:
@@ -63,6 +66,18 @@ class PhaseClock:
 
     def is_data(self, position: Position) -> bool:
         return bool(position) and position[0] in self.data_lines
+
+    def phase_of(self, segment: Segment) -> int:
+        """A segment's phase, also while it waits for the next step."""
+        return int(segment[0]) if segment[0] >= 0 else DATA if self.is_data(segment[1]) else OTHER
+
+    def add_to_line(self, position: Position, seconds: float) -> None:
+        self.lines[0][position] = self.lines[0].get(position, 0.0) + seconds
+
+    def add_steps(self, rows: NDArray[np.float64]) -> None:
+        """Steps that were timed elsewhere, as seconds by phase. The last is still going on."""
+        self.series.extend(rows[:-1])
+        self._step = [before + after for before, after in zip(self._step, rows[-1].tolist(), strict=True)]
 
     def _charge(self, segments: list[Segment], gap: int, undecided: int, feeding: bool = True) -> None:
         step, lines, data_lines = self._step, self.lines[self.recorded], self.data_lines

@@ -62,10 +62,11 @@ class Clues:
     compile_site: Where = Where()
     evaluation_with_gradients: Site | None = None
     anomaly_mode: Where | None = None
-    #: (step, bytes on the host, bytes on the GPU), taken after the recording windows.
-    memory: list[tuple[int, int, int]] = field(default_factory=list)
+    #: (step, resident bytes, bytes on the GPU, bytes on the heap), taken after the recording windows.
+    memory: list[tuple[int, int, int, int]] = field(default_factory=list)
     precision: str = ""
-    #: Batches that the first model was called with, and the rows in them.
+    #: The steps whose batches were seen, those batches, and the rows in them.
+    steps: int = 0
     batches: int = 0
     rows: int = 0
     most_rows: int = 0

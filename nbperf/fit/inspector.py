@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from nbperf._compat import autograd, cuda, dynamo, flags
+from nbperf.core import hardware
 from nbperf.core.findings import Where
 from nbperf.core.frameworks import BatchSource
 from nbperf.core.usercode import is_user_file
@@ -77,7 +78,8 @@ class Inspector:
         self._optimizers: set[int] = set()
         self._guard_failures = dynamo.guard_failure_counts()
         self._rows = 0
-        self._sample_every, self._last_sample = 1, 0.0
+        self._step_rows: list[int] = []
+        self._sample_every, self._next_sample = 1, 0.0
 
     def here(self) -> Where:
         """The user's line that is running."""
@@ -101,7 +103,7 @@ class Inspector:
             self.clues.sources.append(source)
         return self._sources[key]
 
-    def fetched(self, subject: Any, result: Any, seconds: float) -> None:
+    def fetched(self, subject: Any, result: Any, seconds: float) -> Site | None:
         source = self._iterators.get(id(subject))
         if isinstance(subject, DataLoader):
             # By data set, since a loader is often built anew in each epoch.
@@ -116,12 +118,13 @@ class Inspector:
             source = self._source(subject.key, lambda new: None)
             vars(source).update(subject.facts)
         if source is None:
-            return
+            return None
         source.calls += 1
         source.seconds += seconds
         if source.passes > 1 and (isinstance(subject, DataLoader) or id(subject) in self._fresh):
             source.restart_s += seconds
         self._fresh.discard(id(subject))
+        return source
 
     def batch(self, model: torch.nn.Module, arguments: Any) -> None:
         """A batch enters its first model. It counts once ``used`` says that it was part of a step."""
@@ -130,18 +133,24 @@ class Inspector:
         self._rows = _rows(arguments)
 
     def used(self) -> None:
-        rows, self._rows, clues = self._rows, 0, self.clues
-        if rows:
-            clues.batches += 1
-            clues.rows += rows
-            if rows > clues.most_rows:
-                clues.most_rows = rows
+        if self._rows:
+            self._step_rows.append(self._rows)
+            self._rows = 0
 
-    def waited(self, call: str, seconds: float) -> None:
+    def end_step(self, seen_whole: bool) -> None:
+        rows, self._step_rows, clues = self._step_rows, [], self.clues
+        if seen_whole:
+            clues.steps += 1
+            clues.batches += len(rows)
+            clues.rows += sum(rows)
+            clues.most_rows = max([clues.most_rows, *rows])
+
+    def waited(self, call: str, seconds: float) -> Site:
         where = self.here()
         site = self.clues.syncs.setdefault((call, where), Site(where))
         site.calls += 1
         site.seconds += seconds
+        return site
 
     def uploading(self, tensor: Any, blocking: bool) -> None:
         where = self.clues.upload = self.here()
@@ -174,11 +183,12 @@ class Inspector:
     def sample_memory(self, step: int) -> None:
         """Often enough to see a trend, and never so often that a fast loop would feel it."""
         samples, now = self.clues.memory, time.perf_counter()
-        if step % self._sample_every or (len(samples) > 24 and now - self._last_sample < 0.1):
+        if samples and (step < samples[-1][0] + self._sample_every or now < self._next_sample):
             return
-        self._last_sample = now
         on_gpu = sum(cuda.allocated(index) for index in cuda.devices_in_use())
-        samples.append((step, self._process.memory_info().rss, on_gpu))
+        samples.append((step, self._process.memory_info().rss, on_gpu, hardware.heap_in_use()))
+        cost = time.perf_counter() - now
+        self._next_sample = now + (10 * cost if len(samples) < 16 else max(0.1, 400 * cost))
         if len(samples) >= _MOST_SAMPLES:
             self._sample_every = max(2 * self._sample_every, 2 * (samples[-1][0] - samples[0][0]) // len(samples))
             del samples[1::2]

@@ -113,6 +113,11 @@ class LineFollower:
         if self._traces and sys.gettrace() == self._trace_call:
             sys.settrace(None)
 
+    def sleep(self, asleep: bool) -> None:
+        """A longer pause, in which not even the interpreter looks at lines."""
+        for code in self.drivers.values() if self._tool is not None else ():
+            _MONITORING.set_local_events(self._tool, code, 0 if asleep else _MONITORING.events.LINE)
+
     def resume(self) -> None:
         self._on, self._events = True, 0
         self._visits.clear()

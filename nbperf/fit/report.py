@@ -101,7 +101,7 @@ class ProfileReport(Report[ProfileData]):
         return view.headline(self._data, self.gpu)
 
     def _blocks(self) -> list[Block]:
-        return view.blocks(self._data)
+        return view.blocks(self._data, self.gpu)
 
     def _missing(self, what: str, recorded: object, steps: str) -> NbperfError:
         why = "a saved report keeps only its summary" if recorded else f"none was recorded. {steps}"

@@ -248,7 +248,7 @@ def memory_growth(run: Run) -> Iterator[Finding]:
         return
     first, last = samples[0][0], samples[-1][0]
     marks = [min(samples, key=lambda each: abs(each[0] - first - (last - first) * part / 6)) for part in range(7)]
-    for column, place in ((2, "GPU"), (1, "Host")):
+    for column, place in ((2, "GPU"), (3, "Host"), (1, "Host")):
         growth = marks[-1][column] - marks[0][column]
         rises = [after[column] - before[column] > growth / 24 for before, after in itertools.pairwise(marks)]
         if growth >= _LEAST_GROWTH and sum(rises) >= 5 and rises[-1]:

@@ -16,7 +16,7 @@ STEPS, RECORDED, LONGEST = range(len(PHASES), len(PHASES) + 3)
 WIDTH = len(PHASES) + 3
 #: The first steps are never joined: they hold the warm-up.
 KEPT_APART = 16
-_MOST_ROWS = 2**17
+_MOST_ROWS = 2**15
 Rows = NDArray[np.float64]
 
 
@@ -42,6 +42,12 @@ class StepSeries:
         self._values.extend((1, recorded, 0))
         if len(self._values) >= _MOST_ROWS * WIDTH:
             self._values = array("d", joined(self.rows(), _MOST_ROWS // 4).tobytes())
+
+    def extend(self, steps: Rows) -> None:
+        """Several unrecorded steps."""
+        rows = np.zeros((len(steps), WIDTH))
+        rows[:, : len(PHASES)], rows[:, STEPS] = steps, 1
+        self._values.frombytes(rows.tobytes())
 
     def rows(self) -> Rows:
         rows = np.array(self._values).reshape(-1, WIDTH)

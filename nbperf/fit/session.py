@@ -23,6 +23,7 @@ from nbperf.core.workload import Statement, Workload
 from nbperf.fit import phases
 from nbperf.fit.clock import GAP, UNDECIDED, PhaseClock, Position, Segment
 from nbperf.fit.clues import Site
+from nbperf.fit.cruise import Cruise
 from nbperf.fit.feeding import feeding_lines
 from nbperf.fit.inspector import Inspector
 from nbperf.fit.lines import LineFollower
@@ -71,6 +72,7 @@ class Session(Observer):
         self.outermost = {id(code) for code in self._codes}
         self.windows = Windows(schedule, self.watcher.discovery, self.outermost)
         self.clock = PhaseClock()
+        self.cruise = Cruise(self.watcher, self.clock, self._after_cruise)
         #: Called once, some seconds into the run, when the windows have closed.
         self.on_preview: Callable[[], None] | None = None
         self._frame, self._progress = frame, progress
@@ -79,12 +81,13 @@ class Session(Observer):
         self._undecided: dict[int, Site | None] = {}
         self._started = self._has_model = self._counted = self._inside = False
         self._last_of_step: Segment | None = None
+        self._seen_whole = True
         self._next_progress = self._last_activity = 0.0
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with self.watcher:
-            self.clock = PhaseClock()
+            self.clock.began = self.clock.since = self.clock.now()
             try:
                 watch_transfers(self.watcher)
                 self.watcher.patches.wrap(*profiler.PREPARE, self._giving_way)
@@ -95,10 +98,12 @@ class Session(Observer):
                 yield
             finally:
                 with deferred():
+                    self.cruise.end()
                     self.lines.stop()
                     self._finish()
 
     def run(self, statement: Statement) -> None:
+        self.cruise.end()
         self.lines.resume()
         self.watcher.run(statement)
 
@@ -120,6 +125,7 @@ class Session(Observer):
     @contextlib.contextmanager
     def _as_overhead(self) -> Iterator[None]:
         """Our own work, after a wait for the GPU that is the run's."""
+        self.cruise.end()
         label, position, _ = self.clock.current
         self._inside = True
         try:
@@ -135,7 +141,7 @@ class Session(Observer):
 
     def _switch_windows(self, change: Callable[[], None]) -> None:
         with self._as_overhead():
-            self.clock.on_segment = None
+            self.cruise.abandon()
             change()
             self._follow_windows()
 
@@ -240,6 +246,24 @@ class Session(Observer):
             profiler.listen(False)
         if self.watcher.layers and outermost and activity is not watch.COMPILE:
             self._bound_window()
+        if self.cruise.recording:
+            self.cruise.note(activity, subject, self._state())
+            if self.cruise.active:
+                self.lines.sleep(True)
+
+    def _state(self) -> tuple[Any, ...]:
+        return [label for label, _ in self._outer], dict(self._undecided), self._counted, *self.clock.current[:2]
+
+    def _after_cruise(self, state: tuple[Any, ...]) -> None:
+        labels, self._undecided, self._counted, label, position = state
+        clock, counter = self.clock, self.watcher.steps
+        self._outer = [(each, clock.since) for each in labels]
+        clock.current = [label, position, 0.0]
+        self._last_of_step = [] if counter.between else None
+        self._seen_whole = False
+        self.lines.sleep(False)
+        if not labels:
+            self.lines.resume()
 
     def _start(self, activity: str) -> None:
         self._started = True
@@ -257,13 +281,16 @@ class Session(Observer):
         if self.watcher.steps.just_completed:
             self._last_of_step = clock.current
         clock.switch(label, clock.current[1])
-        self._last_activity = now = clock.now()
+        self._last_activity = now = clock.since
+        site = None
         if activity is watch.FETCH or activity is watch.PREPARE:
-            self.inspector.fetched(subject, result, now - began)
+            site = self.inspector.fetched(subject, result, now - began)
         elif activity is watch.GPU_WAIT and self._started:
-            self.inspector.waited(subject, now - began)
+            site = self.inspector.waited(subject, now - began)
         elif activity is watch.COMPILE:
             self.inspector.compiled(self.watcher.steps.count + 1, now - began)
+        if self.cruise.recording:
+            self.cruise.note(None, None, self._state(), site)
         if not self._outer:
             self.lines.resume()
 
@@ -276,10 +303,13 @@ class Session(Observer):
             self.windows.operators.ascend()
 
     def restart(self) -> None:
+        if self.cruise.recording:
+            self.cruise.abandon()
         self.clock.restart()
         self._last_of_step = None
         clues = self.inspector.clues
         clues.memory.clear()
+        clues.steps = 0
         if self.watcher.steps.kind == StepKind.BACKWARD:
             clues.batches = clues.rows = clues.most_rows = 0
         if self.windows.begun:
@@ -293,6 +323,8 @@ class Session(Observer):
         if not steps.kind:
             self._counted = False
             self.inspector.used()
+        self.inspector.end_step(self._seen_whole)
+        self._seen_whole = True
         if windows.finished:
             clock.end_step(self._has_model)
             self.inspector.sample_memory(done)
@@ -300,6 +332,8 @@ class Session(Observer):
                 preview, self.on_preview = self.on_preview, None
                 with self._as_overhead():
                     preview()
+            if self._has_model:
+                self.cruise.at_boundary(done, self.stop_after)
         else:
             self._advance(done)
         if clock.now() > self._next_progress:
@@ -329,6 +363,7 @@ class Session(Observer):
             self._undecided.clear()
             self.inspector.used()
         last = self._last_of_step if steps.between else None
+        self.inspector.end_step(self._seen_whole and last is not None)
 
         def close() -> None:
             window = windows.operators

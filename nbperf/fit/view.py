@@ -299,12 +299,19 @@ def python_page(python: PythonCalls) -> b.Page:
     )
 
 
-def blocks(data: ProfileData) -> list[Block]:
+def blocks(data: ProfileData, gpu: str | None) -> list[Block]:
     shown: list[Block] = [phase_bar("Wall time by phase", data.phases)]
     if data.window is not None and data.window.summary.gpu_phases:
         steps = max(1, data.window.steps)
         per_step = {phase: seconds / steps for phase, seconds in data.window.summary.gpu_phases.items()}
         shown.append(phase_bar("GPU time in a step, by the phase that launched it", per_step))
+    elif gpu:
+        why = (
+            "the profiler recorded no kernels, as happens when CUPTI cannot start"
+            if data.window
+            else "see the note below"
+        )
+        shown.append(Text(f"GPU tracing is unavailable: {why}. The GPU's times are unknown."))
     tabs = [Tab("Steps", [step_plot(data.series, data.step_s)], in_text=False)] if len(data.series) > 2 else []
     if data.listings:
         whole = data.wall_s - data.phases["overhead"]

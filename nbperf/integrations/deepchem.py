@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from nbperf._compat.patching import Patches
 from nbperf.core import transfers, watch
 from nbperf.core.frameworks import BatchSource, Framework
-from nbperf.core.patching import Patches
 from nbperf.core.quarantine import Quarantine
 from nbperf.core.watch import Watcher
 

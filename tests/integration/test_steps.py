@@ -1,7 +1,12 @@
 """Steps are found with no call from the user."""
 
+import time
+
 import pytest
 from support import MLP, STEP, flat, loop
+
+from nbperf.fit import cruise
+from nbperf.fit.clock import PhaseClock
 
 LOOPS = {
     "one step": (STEP, 1),
@@ -102,3 +107,64 @@ def test_inference_stops_early_too(notebook):
     notebook.run(MLP)
     assert notebook.magic("profile_fit --steps 3", LOOPS["inference"][0]).steps == 3
     assert notebook["i"] == 3
+
+
+FAST = {
+    "plain": (loop(400), 400),
+    "a loader, a scaler and evaluation": (
+        "scaler = torch.amp.GradScaler('cpu')\n"
+        "loader = torch.utils.data.DataLoader(range(70), batch_size=None)\n"
+        + loop(
+            5,
+            "for _ in loader:\n    scaler.scale(model(x).sum()).backward(); scaler.step(optimizer); "
+            "scaler.update()\nwith torch.no_grad(): model(x)",
+        ),
+        350,
+    ),
+    "a closure": ("def closure():\n    model(x).sum().backward()\n" + loop(300, "optimizer.step(closure)"), 300),
+    "accumulation": (loop(600, "model(x).sum().backward()\nif i % 2: optimizer.step()"), 300),
+    "inference": (loop(400, "with torch.no_grad(): model(x)"), 400),
+    "an error now and then": (loop(300, "try: model(x if i % 37 else y)\nexcept RuntimeError: pass" + STEP), 300),
+}
+
+
+@pytest.fixture
+def cruised(monkeypatch):
+    """The number of steps in each cruise. No step is too slow for one, however busy this machine is."""
+    lengths, add = [], PhaseClock.add_steps
+    monkeypatch.setattr(cruise, "_SLOWEST_STEP_S", 10.0)
+    monkeypatch.setattr(PhaseClock, "add_steps", lambda self, rows: (lengths.append(len(rows) - 1), add(self, rows)))
+    return lengths
+
+
+@pytest.mark.parametrize("name", FAST)
+@pytest.mark.parametrize("limit", [None, 201])
+def test_fast_loops_cruise_and_lose_no_step_and_no_time(notebook, cruised, monkeypatch, name, limit):
+    monkeypatch.setattr(cruise, "_PAUSE_S", 10.0)
+    body, steps = FAST[name]
+    notebook.run(MLP)
+    began = time.perf_counter()
+    report = notebook.magic(
+        "profile_fit" + f" --steps {limit}" * bool(limit),
+        "start = time.perf_counter()\n" + body + "\nend = time.perf_counter()",
+    )
+    assert (
+        report.steps == sum(sample.steps for sample in report._data.series) == (limit or steps) and sum(cruised) > 100
+    )
+    assert (
+        limit or notebook["end"] - notebook["start"] <= report.wall_s
+    ) and report.wall_s <= time.perf_counter() - began
+    assert (report.phases["evaluation"] > 0) == ("evaluation" in name) and "failed" not in flat(report)
+    assert report._data.samples_per_step == pytest.approx(16 if name == "accumulation" else 8, rel=0.02)
+
+
+def test_pauses_of_a_generator_end_the_cruising(notebook, cruised):
+    notebook.run(
+        MLP
+        + (
+            "def batches():\n    for i in range(300):\n        time.sleep(0.1 * (i > 60 and i % 20 == 0))\n   "
+            "     yield x"
+        )
+    )
+    report = notebook.magic("profile_fit", "for x in batches():" + STEP.replace("\n", "\n    "))
+    assert cruised and report.phases["data"] >= 1.0

@@ -1,0 +1,50 @@
+import os
+import shutil
+import urllib.parse
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = os.environ.get("NBPERF_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH, or NBPERF_BROWSER")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=path)
+        yield launched
+        launched.close()
+
+
+@pytest.fixture
+def open_page(browser):
+    """Opens pages, and fails the test on a console error, a dialog, or a request that leaves this machine."""
+    problems, contexts = [], []
+
+    def route(request):
+        if urllib.parse.urlsplit(request.request.url).hostname == "127.0.0.1":
+            request.continue_()
+        else:
+            problems.append(f"request to {request.request.url}")
+            request.abort()
+
+    def open_one(width=1100, **options):
+        contexts.append(browser.new_context(viewport={"width": width, "height": 1400}, **options))
+        contexts[-1].route("http*://**/*", route)
+        page = contexts[-1].new_page()
+        page.on(
+            "console", lambda message: message.type == "error" and problems.append(f"{message.text} {message.location}")
+        )
+        page.on("pageerror", lambda error: problems.append(str(error)))
+        page.on(
+            "dialog", lambda dialog: (dialog.type == "beforeunload" or problems.append(dialog.message), dialog.accept())
+        )
+        return page
+
+    yield open_one
+    found = list(problems)
+    for context in contexts:
+        context.close()
+    assert found == []

@@ -1,0 +1,76 @@
+"""In a real kernel: live progress, the first report of a long fit, and a real interrupt."""
+
+import sys
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+from support import MLP, QUICK_BENCH, STEP, loop
+
+VIEW = "application/vnd.jupyter.widget-view+json"
+SLOW_STEP = STEP + "time.sleep(0.1)"
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    manager, client = start_new_kernel()
+
+    def run(code, interrupt_on=None):
+        """The messages that a cell sends, as (type, content)."""
+        messages = []
+
+        def hear(message):
+            messages.append((message["msg_type"], message["content"]))
+            if interrupt_on and interrupt_on in message["content"].get("text", ""):
+                manager.interrupt_kernel()
+
+        client.execute_interactive(code, output_hook=hear, timeout=300, stop_on_error=False)
+        return messages
+
+    setup = f"%load_ext nbperf\nimport sys, time, torch, torch.nn as nn, torch.nn.functional as F{MLP}"
+    assert not of(run(f"{setup}assert sys.prefix == {sys.prefix!r}\ntorch.set_num_threads(1)"), "error")
+    yield run
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+def of(messages, wanted):
+    return [content for kind, content in messages if kind == wanted]
+
+
+def test_a_short_cell_sends_one_report_and_no_widget(kernel):
+    kernel(f"%%profile_fit -q{STEP}")
+    messages = kernel(f"%%profile_fit{STEP}")
+    assert [set(content["data"]) for content in of(messages, "display_data")] == [{"text/html", "text/plain"}]
+    assert not of(messages, "stream") and not of(messages, "execute_result")
+
+
+def test_a_long_fit_has_progress_and_a_first_report_which_the_last_one_replaces(kernel):
+    messages = kernel(f"%%profile_fit\n{loop(60, SLOW_STEP)}")
+    *passing, last = of(messages, "display_data")
+    assert sorted(min(each["data"]) for each in passing) == [VIEW, "text/html"]
+    assert any("Still running" in each["data"].get("text/plain", "") for each in passing)
+    assert any("steps so far" in str(content) for content in of(messages, "comm_msg"))
+    blanked = {
+        each["transient"]["display_id"]
+        for each in of(messages, "update_display_data")
+        if not any(each["data"].values())
+    }
+    assert blanked == {each["transient"]["display_id"] for each in passing}
+    assert (
+        len(of(messages, "comm_close")) == len(of(messages, "comm_open")) and "60 steps" in last["data"]["text/plain"]
+    )
+
+
+def test_trials_show_progress_but_the_cells_displays_once(kernel):
+    messages = kernel(f"%%{QUICK_BENCH} --budget 4\ndisplay('mine')\nprint('mine'){SLOW_STEP}")
+    shown = [each["data"] for each in of(messages, "display_data")]
+    assert [each.get("text/plain") for each in shown].count("'mine'") == 1 and any(VIEW in each for each in shown)
+    assert "".join(each["text"] for each in of(messages, "stream")) == "mine\n"
+
+
+def test_an_interrupt_gives_the_report_and_stops_run_all(kernel):
+    messages = kernel(
+        f"%%profile_fit\n{loop(1000, SLOW_STEP + chr(10) + 'if i == 5: print(i, flush=True)')}", interrupt_on="5"
+    )
+    assert [each["ename"] for each in of(messages, "error")] == ["KeyboardInterrupt"]
+    assert "Interrupted" in of(messages, "display_data")[-1]["data"]["text/plain"]

@@ -1,0 +1,137 @@
+"""The arithmetic of profile_fit, on made-up and recorded data."""
+
+import dataclasses
+
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import DATA, flat
+
+import nbperf
+from nbperf.fit import calltree, charging, phases, series
+from nbperf.trace import kernels
+from nbperf.trace.analysis import Analysis, LayerInfo
+from nbperf.trace.events import EventTable, Kind, Span, uncovered
+
+
+def rows_of(*steps):
+    made = series.StepSeries()
+    for recorded, seconds in steps:
+        made.append([seconds.get(phase, 0.0) for phase in phases.PHASES], recorded)
+    return made.rows()
+
+
+def test_recorded_steps_are_charged_at_the_rate_of_the_others():
+    plain, slowed = (False, {"data": 1, "forward": 2}), (True, {"data": 1, "forward": 5})
+    first = True, {"data": 4, "forward": 12, "compile": 20}
+    charged = charging.charge(rows_of(first, plain, plain, slowed, slowed, plain), [0.0] * 11)
+    totals = {phase: seconds for phase, seconds in zip(phases.PHASES, charged.totals, strict=True) if seconds}
+    assert totals == {"startup": 7, "data": 9, "forward": 12, "compile": 20, "overhead": 9} and charged.clean
+
+
+seconds = st.dictionaries(st.sampled_from(phases.PHASES), st.floats(0, 100))
+
+
+@given(st.lists(st.tuples(st.booleans(), seconds), max_size=60), st.integers(1, 30))
+def test_no_time_is_lost_or_made(steps, most):
+    rows = rows_of(*steps)
+    whole = sum(sum(times.values()) for _, times in steps)
+    for each in (rows, series.joined(rows, most)):
+        totals = charging.charge(each, [0.0] * 11).totals
+        assert totals.sum() == pytest.approx(whole, abs=1e-6) and totals.min() >= 0
+        assert each[:, series.STEPS].sum() == len(steps)
+
+
+def test_the_series_is_bounded(monkeypatch):
+    monkeypatch.setattr(series, "_MOST_ROWS", 400)
+    rows = rows_of(*((False, {"forward": 9.0 if step == 7000 else 1.0}) for step in range(10_000)))
+    assert len(rows) < 400 and rows[:, phases.FORWARD].sum() == 10_008 and rows[:, series.LONGEST].max() == 9
+
+
+@given(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 20)), min_size=1))
+def test_busy_time_is_the_union_of_the_intervals(intervals):
+    table = EventTable.of(["k"], [(0, Kind.KERNEL, start, length, 0, 0, 0, -1, 0) for start, length in intervals])
+    assert uncovered(table.rows).sum() == len(
+        {tick for start, length in intervals for tick in range(start, start + length)}
+    )
+
+
+def test_gpu_time_goes_to_the_phase_layer_and_operator_that_launched_it():
+    """Both kernels run late, while the host waits in .item()."""
+    names = [
+        "0",
+        "aten::mm",
+        "cudaLaunchKernel",
+        "nvjet_x",
+        "autograd::engine::evaluate_function: Mm",
+        "aten::item",
+        "cudaStreamSynchronize",
+    ]
+    table = EventTable.of(
+        names,
+        [
+            (0, Kind.LAYER, 0, 10, 1, 1, 0, -1, 0),
+            (1, Kind.OPERATOR, 2, 6, 1, 2, 0, 7, 50),
+            (2, Kind.RUNTIME, 3, 1, 9, 100, 2, -1, 0),
+            (4, Kind.OPERATOR, 11, 8, 2, 3, 0, 7, 0),
+            (1, Kind.OPERATOR, 12, 4, 2, 4, 0, -1, 50),
+            (2, Kind.RUNTIME, 13, 1, 9, 101, 4, -1, 0),
+            (5, Kind.OPERATOR, 20, 80, 1, 5, 0, -1, 0),
+            (6, Kind.RUNTIME, 21, 78, 9, 102, 5, -1, 0),
+            (3, Kind.KERNEL, 25, 30, 7, 100, 2, -1, 0),
+            (3, Kind.KERNEL, 55, 40, 7, 101, 4, -1, 0),
+        ],
+    )
+    spans = [Span("forward", 0, 10), Span("backward", 10, 20), Span("gpu_wait", 20, 100)]
+    summary = Analysis(table, spans, [LayerInfo("fc", "Linear", -1)]).summary()
+    assert summary.gpu_phases == pytest.approx({"forward": 30e-9, "backward": 40e-9}) and summary.flops == 100
+    assert [(layer.name, round(layer.forward_s * 1e9), round(layer.backward_s * 1e9)) for layer in summary.layers] == [
+        ("fc", 30, 40)
+    ]
+    assert [(op.name, round(op.self_s * 1e9), round(op.gpu_s * 1e9)) for op in summary.operators] == [
+        ("aten::mm", 10, 70),
+        ("aten::item", 2, 0),
+    ]
+    assert [(kernel.calls, kernel.tensor_cores) for kernel in summary.kernels] == [(2, True)]
+
+
+def test_a_trace_without_kernels_on_a_gpu_is_not_zero_gpu_time():
+    report = nbperf.load(DATA / "format-1" / "cifar_loop-profile_fit.json")
+    assert report.gpu_busy_s > 0 and "GPU busy" in flat(report)
+    replace, window = msgspec.structs.replace, report._data.window
+    blind = replace(window, summary=replace(window.summary, gpu_phases={}, kernels=()))
+    report = dataclasses.replace(report, _data=replace(report._data, window=blind))
+    assert report.gpu_busy_s is None and report.gpu_phases is None
+    assert "GPU busy" not in flat(report) and "GPU tracing is unavailable" in flat(report)
+
+
+def test_a_circle_of_calls_is_one_node_with_exact_times():
+    top, call, block, conv, sleep = (
+        ("m.py", line, name) for line, name in enumerate(["top", "call", "block", "conv", "sleep"])
+    )
+    stats = {
+        top: (1, 1, 1.0, 11.0, {}),
+        call: (1, 2, 0.0, 10.0, {top: (1, 1, 0.0, 10.0), block: (1, 1, 0.0, 7.0)}),
+        block: (1, 1, 1.0, 10.0, {call: (1, 1, 1.0, 10.0)}),
+        conv: (1, 1, 7.0, 7.0, {call: (1, 1, 7.0, 7.0)}),
+        sleep: (1, 1, 2.0, 2.0, {block: (1, 1, 2.0, 2.0)}),
+    }
+    (circle,) = calltree.CallGraph(stats, {}).tree().children
+    leaves = {leaf.name: leaf.seconds for member in circle.children for leaf in member.children}
+    assert circle.seconds == 10 and leaves == pytest.approx({"conv": 7, "sleep": 2})
+    assert np.isclose(sum(member.seconds for member in circle.children), 10)
+
+
+def test_kernel_names():
+    name = (
+        "void at::native::vectorized_elementwise_kernel<4, at::native::CUDAFunctor_add<float>, "
+        "std::array<char*, 3ul> >(int)"
+    )
+    assert kernels.short_name(name) == "vectorized_elementwise_kernel<CUDAFunctor_add>"
+    assert [kernels.uses_tensor_cores(each) for each in (name, "triton_poi_fused_flash_fwd_0", "my_kernel")] == [
+        False,
+        False,
+        None,
+    ]
