@@ -12,13 +12,14 @@ from nbperf._version import __version__
 from nbperf.core.errors import NbperfError
 
 if _typing.TYPE_CHECKING:
-    from nbperf.api import compile, compile_bench, profile_fit, tc_check
+    from nbperf.api import compile, compile_bench, optimize, profile_fit, tc_check
     from nbperf.magics import load_ipython_extension, unload_ipython_extension
     from nbperf.storage import load
 
 _HOMES = {
     "compile": "api",
     "compile_bench": "api",
+    "optimize": "api",
     "profile_fit": "api",
     "tc_check": "api",
     "load": "storage",
@@ -33,6 +34,7 @@ __all__ = [
     "compile_bench",
     "load",
     "load_ipython_extension",
+    "optimize",
     "profile_fit",
     "tc_check",
     "unload_ipython_extension",

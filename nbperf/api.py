@@ -13,7 +13,7 @@ from torch import nn
 from nbperf import integrations
 from nbperf.bench import run as bench
 from nbperf.bench.compile import compile_in_place
-from nbperf.bench.options import Options, check_compile_options
+from nbperf.bench.options import Options, check_budget, check_compile_options
 from nbperf.bench.report import CompileBenchReport
 from nbperf.core import gpus
 from nbperf.core.errors import NbperfError
@@ -23,6 +23,8 @@ from nbperf.fit import run as fit
 from nbperf.fit.report import ProfileReport
 from nbperf.fit.session import Session
 from nbperf.fit.windows import Schedule
+from nbperf.optimizing import run as optimizing
+from nbperf.optimizing.report import OptimizeReport
 from nbperf.tensorcores import run as tensorcores
 from nbperf.tensorcores.collect import Collector
 from nbperf.tensorcores.report import TensorCoreReport
@@ -80,6 +82,21 @@ def compile(
     options = {"mode": mode, "backend": backend, "fullgraph": fullgraph, "dynamic": dynamic}
     compile_in_place(model, integrations.imported(), options)
     return model
+
+
+def optimize(
+    model: nn.Module, example_inputs: object, *, backend: str | Callable[..., Any] = "inductor", budget: float = 3.0
+) -> OptimizeReport:
+    """Simplify a copy of a model for inference with FX passes, and time it beside eager and ``torch.compile``.
+
+    ``example_inputs`` is a tensor, or a tuple or list of the model's arguments. The copy is the report's ``model``.
+    """
+    if not isinstance(model, nn.Module):
+        raise NbperfError(f"nbperf.optimize takes a torch.nn.Module, not a {type(model).__name__}.")
+    check_compile_options("default", backend)
+    check_budget(budget)
+    inputs = tuple(example_inputs) if isinstance(example_inputs, (tuple, list)) else (example_inputs,)
+    return optimizing.optimize(model, inputs, backend, budget)
 
 
 def run_tc_check(

@@ -16,13 +16,14 @@ from nbperf.core.errors import NbperfError, describe
 from nbperf.core.files import PathLike
 from nbperf.core.findings import Finding
 from nbperf.fit.report import ProfileReport
+from nbperf.optimizing.report import OptimizeReport
 from nbperf.report import FORMAT, VERSION, Report
 from nbperf.tensorcores.report import TensorCoreReport
 
 #: A report is bounded to a few megabytes whatever the length of the run.
 MOST_BYTES = 256 * 10**6
 _KINDS: dict[str, type[Report[Any]]] = {
-    each.kind: each for each in (CompileBenchReport, ProfileReport, TensorCoreReport)
+    each.kind: each for each in (CompileBenchReport, OptimizeReport, ProfileReport, TensorCoreReport)
 }
 
 

@@ -95,12 +95,13 @@ trainer = Trainer(model, arguments, train_dataset=Samples(), optimizers=(SlowSGD
 import deepchem, numpy as np
 class Slow(deepchem.models.optimizers.GradientDescent):
     def _create_pytorch_optimizer(self, parameters): return SlowSGD(parameters, lr=0.01)
-class Model(deepchem.models.TorchModel):
+class SlowBatches(deepchem.models.TorchModel):
     def default_generator(self, *args, **kwargs):
         for batch in super().default_generator(*args, **kwargs):
             delay("data")
             yield batch
-model = Model(Net(), deepchem.models.losses.L2Loss(), batch_size=1, optimizer=Slow(0.01), device=torch.device(device))
+loss = deepchem.models.losses.L2Loss()
+model = SlowBatches(Net(), loss, batch_size=1, optimizer=Slow(0.01), device=torch.device(device))
 dataset = deepchem.data.NumpyDataset(np.ones((STEPS, 4)), np.ones((STEPS, 1)))
 """,
         "model.fit(dataset, nb_epoch=1, checkpoint_interval=0);",

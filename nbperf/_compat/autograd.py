@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,6 +33,10 @@ def tensor_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
 def tensors_in(value: object) -> list[torch.Tensor]:
     """The tensors inside nested tuples, lists, dicts and registered output classes."""
     return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, function, value)
 
 
 def detached(tensor: torch.Tensor) -> torch.Tensor:

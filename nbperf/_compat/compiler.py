@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
 import contextlib
 import gc
@@ -9,7 +10,7 @@ import inspect
 import itertools
 import logging
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -45,10 +46,13 @@ def _own_entry(function: Callable[..., Any]) -> Callable[..., Any]:
         _ = torch  # Dynamo skips a frame that has neither a tensor argument nor a mention of torch.
         return function(*args, **kwargs)
 
-    entry.__code__ = entry.__code__.replace(co_name=f"variant_{next(_numbers)}")
     # Dynamo reaches a notebook's globals through a cached __main__, which is stale if the shell was replaced.
     getattr(symbolic_convert._import_module, "cache_clear", lambda: None)()
-    return entry
+    code = entry.__code__.replace(co_name=f"variant_{next(_numbers)}")
+    # Its own globals too: Dynamo keeps the compiled graphs there.
+    return FunctionType(
+        code, {"__name__": __name__, "__builtins__": vars(builtins), "torch": torch}, closure=entry.__closure__
+    )
 
 
 def compile_in_place(module: torch.nn.Module, **options: Any) -> None:

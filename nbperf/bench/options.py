@@ -11,6 +11,11 @@ from nbperf._compat import compiler
 from nbperf.core.errors import NbperfError
 
 
+def check_budget(budget: float) -> None:
+    if not isinstance(budget, (int, float)) or not math.isfinite(budget) or budget <= 0:
+        raise NbperfError(f"The budget must be a positive number of seconds, not {budget!r}.")
+
+
 def check_compile_options(mode: str, backend: str | Callable[..., Any]) -> None:
     if backend != "inductor" and not callable(backend) and backend not in compiler.backends():
         usual = "inductor, aot_eager, eager, cudagraphs"
@@ -32,8 +37,7 @@ class Options:
     budget: float
 
     def __post_init__(self) -> None:
-        if not isinstance(self.budget, (int, float)) or not math.isfinite(self.budget) or self.budget <= 0:
-            raise NbperfError(f"The budget must be a positive number of seconds, not {self.budget!r}.")
+        check_budget(self.budget)
         for mode in self.modes or [""]:
             check_compile_options(mode, self.backend)
 

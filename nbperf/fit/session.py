@@ -79,7 +79,7 @@ class Session(Observer):
         self._outer: list[tuple[int, float]] = []
         self._sites: set[tuple[Position, bool]] = set()
         self._undecided: dict[int, Site | None] = {}
-        self._started = self._has_model = self._counted = self._inside = False
+        self._started = self._trains = self._has_model = self._counted = self._inside = False
         self._last_of_step: Segment | None = None
         self._seen_whole = True
         self._next_progress = self._last_activity = 0.0
@@ -310,8 +310,9 @@ class Session(Observer):
         clues = self.inspector.clues
         clues.memory.clear()
         clues.steps = 0
-        if self.watcher.steps.kind == StepKind.BACKWARD:
+        if not self._trains:
             clues.batches = clues.rows = clues.most_rows = 0
+        self._trains = self.watcher.steps.kind is not StepKind.CALL
         if self.windows.begun:
             self._switch_windows(self.windows.restart)
 

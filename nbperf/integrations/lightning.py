@@ -39,7 +39,9 @@ class Integration(Framework):
         quarantine.skip("Lightning's checkpoints", self.module.Trainer, "save_checkpoint")
         for logger in _subclasses(package.loggers.Logger):
             quarantine.skip("Lightning's loggers", logger, *_LOGGER_METHODS)
-            if isinstance(vars(logger).get("experiment"), property):  # Opening one starts a run, or a new log file.
+            if isinstance(
+                getattr(logger, "experiment", None), property
+            ):  # Opening one starts a run, or a new log file.
                 quarantine.patches.set(
                     logger, "experiment", property(lambda _: package.loggers.logger.DummyExperiment())
                 )

@@ -46,6 +46,12 @@ def test_an_output_that_a_cuda_graph_overwrites_gets_the_advice_to_clone(noteboo
     assert cloned.variants["reduce-overhead"].status == "ok", cloned
 
 
+def test_optimize():
+    model = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3), torch.nn.BatchNorm2d(8)).cuda().eval()
+    report = nbperf.optimize(model, torch.randn(2, 8, 9, 9, device="cuda"), budget=0.2)
+    assert report.passes[-1].after == 1 and list(report.timings) == ["eager", "optimised", "compiled"]
+
+
 def test_skipped_cuda_graphs_are_named():
     x = torch.ones(64, device="cuda")
     report = nbperf.compile_bench(lambda x: x.add_(1).sin(), x, mode="reduce-overhead", budget=0.5)

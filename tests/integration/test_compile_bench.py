@@ -1,15 +1,20 @@
 import gc
 import math
 import os
+import pickle
 import subprocess
 import sys
+import time
+import types
 
 import pytest
 import torch
 from support import MLP, QUICK_BENCH, STEP, codes, finding, flat, loop
+from torch._inductor import exc
 
 import nbperf
 
+P100 = types.SimpleNamespace(name="P100", major=6, minor=0)
 BREAKS = """
 class Net(nn.Module):
     def __init__(self):
@@ -68,8 +73,6 @@ def test_a_real_gain_has_a_break_even_and_a_line_to_paste(notebook):
 
 
 def test_a_slowdown_is_reported_with_the_advice_to_stay_eager():
-    import time
-
     report = nbperf.compile_bench(
         torch.relu, torch.ones(4), backend=custom(lambda out: (time.sleep(0.001), out)[1]), budget=3
     )
@@ -240,3 +243,59 @@ def test_an_endless_loop_is_timed_by_its_steps(notebook):
     report = notebook.magic(QUICK_BENCH, "while True:" + (STEP + "time.sleep(0.02)").replace("\n", "\n    "))
     assert report.variants["eager"].median_s >= 0.02 and "stopped there" in flat(report)
     assert not notebook["optimizer"].state
+
+
+def test_a_shape_fix_is_judged_by_its_time_and_not_by_its_recompiles(notebook):
+    notebook.run("model, x = nn.Sequential(nn.Linear(512, 512), nn.Tanh()), torch.randn(2048, 512)")
+    ragged = notebook.magic(QUICK_BENCH, "for n in (2, 3, 5): model(x[:n])")
+    padded = notebook.magic(QUICK_BENCH, "for n in (2, 3, 5): model(x)")
+    assert "judge either by its step time" in finding(ragged, "recompile").fix and "recompile" not in codes(padded)
+    assert ragged.variants["default"].median_s < padded.variants["default"].median_s
+
+
+def test_cold_compiles_afresh_and_leaves_the_cache_as_it_was(notebook, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    notebook.run("a = torch.ones(4, 4)")
+
+    def cache(options=""):
+        return notebook.magic(f"compile_bench --budget 0.1 {options}", "a @ a").variants["default"].cache
+
+    assert (cache(), cache()) == ("cold", "cached")
+    files = set((tmp_path / "cache").rglob("*"))
+    assert cache("--cold") == "cold" and set((tmp_path / "cache").rglob("*")) == files
+    assert cache() == "cached"
+
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (lambda: exc.TritonMissing(None), "Triton is not installed"),
+        (lambda: exc.GPUTooOldForTriton(P100, None), "too old for Triton"),
+    ],
+)
+def test_no_triton_and_an_old_gpu_are_told_apart(error, words):
+    def backend(graph, inputs):
+        raise error()
+
+    report = nbperf.compile_bench(torch.nn.Linear(4, 4), torch.ones(4), backend=backend, budget=0.1)
+    assert words in finding(report, "missing-compiler").message and report.variants["eager"].median_s > 0
+
+
+@pytest.mark.parametrize("model", [torch.nn.Embedding(3, 2), torch.nn.ModuleDict({"table": torch.nn.Embedding(3, 2)})])
+def test_compile_works_in_place_and_copies_are_their_own(model):
+    calls, keys = [], list(model.state_dict())
+    nbperf.compile(model, backend=custom(lambda out: (calls.append(1), out)[1]))
+    table = model["table"] if isinstance(model, torch.nn.ModuleDict) else model
+    twin = pickle.loads(pickle.dumps(table))
+    twin.weight.data.zero_()
+    assert table(torch.tensor(1)).any() and not twin(torch.tensor(1)).any()
+    assert len(calls) == 1 and list(model.state_dict()) == keys
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "cause"),
+    [(len, {}, "use torch.compile"), (torch.nn.Linear(1, 1), {"mode": "x"}, "Unknown mode")],
+)
+def test_compile_names_its_misuse(model, options, cause):
+    with pytest.raises(nbperf.NbperfError, match=cause):
+        nbperf.compile(model, **options)

@@ -5,6 +5,9 @@ import pytest
 import torch
 from support import QUICK_BENCH, codes, finding, flat, process_state
 
+import nbperf
+from nbperf._compat.flags import Flags
+
 pytestmark = pytest.mark.full
 
 DATA = """
@@ -197,3 +200,93 @@ def test_an_uncached_disk_dataset_gets_its_cache_size(notebook, monkeypatch):
     cell = "model.fit(dataset, nb_epoch=5, checkpoint_interval=0);"
     notebook.run(finding(notebook.magic("profile_fit", cell), "disk-cache").fix)
     assert "disk-cache" not in codes(notebook.magic("profile_fit", cell))
+
+
+def counting():
+    calls = []
+    return calls, lambda graph, inputs: lambda *args: (calls.append(1), graph(*args))[1]
+
+
+@pytest.mark.parametrize(("name", "model"), [("lightning", "lit"), ("huggingface", "model"), ("deepchem", "model")])
+def test_compile_reaches_the_network_and_checkpoints_load_both_ways(notebook, name, model):
+    prepare(notebook, name)
+    plain = notebook.run(f"import copy\ncopy.deepcopy({FITS[name][2]})")
+    calls, backend = counting()
+    assert nbperf.compile(notebook[model], backend=backend) is notebook[model]
+    notebook.run(FITS[name][1])
+    compiled = notebook.run(FITS[name][2])
+    plain.load_state_dict(compiled.state_dict())
+    compiled.load_state_dict(plain.state_dict())
+    assert len(calls) >= 24
+
+
+def test_the_callback_compiles_a_single_embedding_from_a_yaml_file(notebook, tmp_path):
+    (tmp_path / "fit.yaml").write_text(
+        "trainer:\n  max_epochs: 1\n  callbacks:\n    - class_path: nbperf.lightning.Compile\n"
+        "      init_args: {backend: eager, matmul_precision: high}\n"
+    )
+    notebook.run(DATA + LIT.replace("network()", "nn.Embedding(2, 2)").replace("batch[0]", "batch[1]"))
+    flags, graphs = Flags(), torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    try:
+        cli = notebook.run(
+            "from lightning.pytorch.cli import LightningCLI\nLightningCLI(Lit, args=['fit', '-c', 'fit.yaml'])"
+        )
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        flags.restore()
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+    assert list(torch.load(cli.trainer.checkpoint_callback.best_model_path, weights_only=False)["state_dict"]) == [
+        "net.weight"
+    ]
+
+
+def test_logging_in_a_compiled_lightning_step_keeps_the_eager_time_and_points_to_the_network(notebook):
+    notebook.run(
+        DATA
+        + LIT
+        + """
+class Logging(Lit):
+    def forward(self, batch): return super().training_step(batch)
+    def training_step(self, batch): return self(batch)
+lit, trainer = Logging(), lightning.Trainer(max_epochs=1, limit_val_batches=0)
+"""
+    )
+    report = notebook.magic(QUICK_BENCH, "trainer.fit(lit)")
+    assert report.variants["eager"].median_s > 0 and any("inner network" in each.fix for each in report.findings), (
+        report
+    )
+
+
+def test_generate_is_compiled_and_save_pretrained_is_suspended(notebook, tmp_path):
+    notebook.run("""
+        from transformers import GPT2Config, GPT2LMHeadModel
+        model = torch.compile(GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=20)).eval())
+        prompt = torch.ones(1, 3, dtype=torch.long)
+    """)
+    report = notebook.magic(
+        QUICK_BENCH, "model.generate(prompt, max_new_tokens=4, min_new_tokens=4)\nmodel.save_pretrained('saved')"
+    )
+    assert report.variants["default"].status == "ok" and report._data.steps == 4, report
+    assert not (tmp_path / "saved").exists() and "save_pretrained" in flat(report)
+
+
+def test_experiment_loggers_hear_nothing_of_the_trials(notebook, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    notebook.run(
+        DATA
+        + (
+            "import wandb\nfrom torch.utils.tensorboard import SummaryWriter\nmodel, writer, run = network(), "
+            "SummaryWriter('board'), wandb.init(mode='offline')"
+        )
+    )
+    try:
+        report = notebook.magic(
+            QUICK_BENCH,
+            "loss = model(X).sum()\nwriter.add_scalar('trial', loss, 0)\nwandb.log({'a': 1}); run.log({'a': 1})",
+        )
+        notebook.run("writer.add_scalar('real', 1, 0); writer.close(); wandb.log({'real': 1})")
+        assert notebook["run"].step == 1
+    finally:
+        notebook["run"].finish()
+    events = next((tmp_path / "board").iterdir()).read_bytes()
+    assert b"real" in events and b"trial" not in events and "TensorBoard and Weights & Biases" in flat(report)

@@ -13,7 +13,7 @@ LAYERS = [
     {"cell", "widgets", "explorer"},
     {"api", "storage"},
     {"integrations"},
-    {"bench", "tensorcores", "fit"},
+    {"bench", "tensorcores", "fit", "optimizing"},
     {"report"},
     {"render"},
     {"trace"},
@@ -55,7 +55,7 @@ def test_every_finding_code_is_documented():
         node.value
         for path, tree in SOURCES.items()
         for node in ast.walk(tree)
-        if path.name == "rules.py"
+        if (path.name == "rules.py" or path.match("optimizing/run.py"))
         and isinstance(node, ast.Constant)
         and re.fullmatch(r"[a-z0-9]+(-[a-z]+)+|recompile|mis(match|aligned)", str(node.value))
     }

@@ -1,0 +1,1 @@
+"""optimize: an inference copy of a model, simplified by FX passes."""
