@@ -169,7 +169,7 @@ class profile_fit:
     """Profile the body of a ``with`` block. Afterwards, also after an exception, ``report`` has the result.
 
     ``steps`` ends the block early. The torch.profiler window opens after ``wait`` and ``warmup`` steps and
-    covers ``active``. ``memory`` adds each operator's allocations.
+    covers ``active``. ``memory`` adds peak memory by phase and each operator's allocations.
     """
 
     def __init__(

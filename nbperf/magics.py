@@ -108,7 +108,7 @@ class NbperfMagics(Magics):
     @argument("--wait", type=int, metavar="N", help="Steps that pass before the profiler starts (default 3).")
     @argument("--warmup", type=int, metavar="N", help="Steps that the profiler runs but discards (default 1).")
     @argument("--active", type=int, metavar="N", help="Steps that it records (default: 3, fewer if they are slow).")
-    @argument("--memory", action="store_true", help="Also record the memory that each operator allocates.")
+    @argument("--memory", action="store_true", help="Also record peak memory by phase, and each operator's.")
     @_common
     @cell_magic
     def profile_fit(self, line: str, cell: str) -> object:

@@ -1,7 +1,9 @@
 import os
 import sys
+import types
 
 import pytest
+import torch
 from hypothesis import settings
 from IPython.core.interactiveshell import InteractiveShell
 from support import Notebook
@@ -11,9 +13,10 @@ settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=
 settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
-    import torch
-
     torch.set_num_threads(1)  # Workers that each spin on every core slow each other down many times over.
+
+# One for all shells, as in a kernel: Dynamo remembers the first __main__ that it meets.
+MAIN = types.ModuleType("__main__")
 
 
 @pytest.fixture
@@ -22,7 +25,7 @@ def notebook(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / ".ipython"))
     main = sys.modules["__main__"]
-    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    shell = InteractiveShell.instance(user_module=MAIN, config=Config({"HistoryManager": {"enabled": False}}))
     shell.run_line_magic("xmode", "Plain")
     shell.run_line_magic("colors", "nocolor")
     shell.run_line_magic("load_ext", "nbperf")
@@ -32,5 +35,6 @@ def notebook(tmp_path, monkeypatch):
     )
     yield notebook
     shell.reset(new_session=False)
+    torch._dynamo.reset()
     InteractiveShell.clear_instance()
     sys.modules["__main__"] = main

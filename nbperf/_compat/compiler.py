@@ -63,7 +63,7 @@ def compile_in_place(module: torch.nn.Module, **options: Any) -> None:
 def compile_method_works(module: torch.nn.Module) -> bool:
     """In older torch, ``compile()`` on one of torch's own modules, such as Sequential, silently compiles nothing."""
     mended = hasattr(torch._dynamo.eval_frame.OptimizedModule, "_should_wrap_module_call_impl")
-    return mended or not type(module).forward.__module__.startswith("torch.")
+    return mended or not str(type(module).forward.__module__).startswith("torch.")
 
 
 class Footprint:

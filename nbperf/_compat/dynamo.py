@@ -130,4 +130,4 @@ def new_guard_failure(before: dict[int, int]) -> str:
 def plain_guard(reason: str) -> str:
     """A guard's failure without its compile id, comment and stack."""
     first = re.sub(r"^\W*\d+/\d+(_\d+)?: ", "", reason.strip().partition("\n")[0])
-    return first.partition("  #")[0].strip()[:200]
+    return first.partition("  #")[0].strip().removesuffix('",')[:200]

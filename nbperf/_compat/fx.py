@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import fx
 from torch.fx.experimental.const_fold import split_const_subgraphs
@@ -17,6 +18,6 @@ def fold_constants(module: fx.GraphModule, keep: Callable[[fx.Node], bool]) -> f
     return fx.GraphModule(folded, folded.graph)
 
 
-def share_subexpressions(module: fx.GraphModule, banned_targets: set[object]) -> fx.GraphModule:
-    shared: fx.GraphModule = CSEPass(banned_ops=banned_targets).call(module).graph_module  # type: ignore[assignment,unused-ignore]
+def share_subexpressions(module: fx.GraphModule, banned_targets: set[Any]) -> fx.GraphModule:
+    shared: fx.GraphModule = CSEPass(banned_ops=banned_targets).call(module).graph_module
     return shared

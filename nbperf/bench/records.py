@@ -31,7 +31,10 @@ Place = tuple[str, int, str]
 
 def user_place(text: str) -> Place | None:
     """The innermost of the user's own frames in a printed stack or, without any, the innermost of a library's."""
-    places = [(file, int(line), name) for file, line, name in _FRAME.findall(text) if not is_ours(file)]
+    stack = [(file, int(line), name) for file, line, name in _FRAME.findall(text)]
+    # What lies outside our own frames is the notebook's machinery.
+    places = stack[max((index + 1 for index, place in enumerate(stack) if is_ours(place[0])), default=0) :]
+    places = [place for place in places if not re.search(r"torch[/\\]_(dynamo|inductor|functorch)", place[0])]
     own = [place for place in places if is_user_file(place[0]) and place[2] != "<module>"]
     return (own or places)[-1] if places else None
 

@@ -11,6 +11,7 @@ from nbperf.bench.records import Place, Records, user_place
 from nbperf.core import units
 from nbperf.core.errors import describe
 from nbperf.core.findings import Finding, Where, ranked
+from nbperf.core.usercode import is_user_file
 from nbperf.core.workload import Workload
 
 _MOST_BREAK_CAUSES = 6
@@ -185,7 +186,8 @@ def slower(bench: Bench) -> Iterator[Finding]:
 
 def graph_breaks(bench: Bench) -> Iterator[Finding]:
     by_cause: dict[tuple[str, str], list[Where]] = {}
-    for place, (cause, account) in bench.first_records.breaks.items():
+    breaks = sorted(bench.first_records.breaks.items(), key=lambda pair: not is_user_file(pair[0][0]))
+    for place, (cause, account) in breaks:
         where = bench.where(place)
         known = next(
             ((words, fix) for pattern, words, fix in _BREAKS if re.search(pattern, f"{where.text}\n{account}")), None
@@ -224,8 +226,8 @@ def recompiles(bench: Bench) -> Iterator[Finding]:
 def _recompile_fix(reason: str) -> str:
     if re.search("size mismatch|stride mismatch", reason):
         return "%%compile_bench --dynamic  # or pad to a few sizes; judge either by its step time"
-    if re.search("grad_mode|training", reason):
-        return "# Training and evaluation each compile once. That is expected."
+    if re.search("grad_mode|training|requires_grad", reason):
+        return "# Calls with and without gradients each compile once. That is expected."
     return "# Keep the value that changes in a tensor, or out of the compiled code."
 
 

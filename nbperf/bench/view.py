@@ -13,6 +13,8 @@ from nbperf.render.blocks import Block, Cell, Code, Column, Tab, Table, Text
 _STATUS = {"failed": "failed", "not_compiled": "not compiled", "mismatch": "wrong results"}
 _VERDICT = {"faster": "faster", "slower": "slower", "unclear": "no clear difference"}
 _MOST_ROWS = 60
+#: A check that allows more than this would pass almost anything.
+_TELLING = 0.5
 
 
 def _interval(variant: Variant, flipped: bool = False) -> str:
@@ -136,7 +138,7 @@ def _checks(data: BenchData) -> Iterator[Block]:
             Cell(check.what),
             Cell(units.MISSING if check.error is None else f"{check.error:.1e}", check.error),
             Cell(f"{check.allowed:.1e}", check.allowed),
-            Cell("agree" if check.holds else "differ"),
+            Cell("differ" if not check.holds else "agree" if check.allowed < _TELLING else "cannot tell"),
         ]
         for name, each in data.compiled.items()
         for check in each.agreement
@@ -159,6 +161,10 @@ def _checks(data: BenchData) -> Iterator[Block]:
         yield Text(
             "The model draws random numbers, as dropout does, and compiled code draws others. So this check allows "
             "twice what two eager runs differ by, and finds only gross errors. In eval mode it is strict."
+        )
+    elif any(check.allowed >= _TELLING for each in data.compiled.values() for check in each.agreement):
+        yield Text(
+            "One rounding error in the weights moves eager's own results this much, as in deep, untrained networks."
         )
 
 

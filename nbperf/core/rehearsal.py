@@ -19,7 +19,7 @@ from nbperf.core.errors import NbperfError
 from nbperf.core.frameworks import Frameworks
 from nbperf.core.quarantine import Quarantine
 from nbperf.core.snapshot import Snapshot
-from nbperf.core.steps import StepCounter
+from nbperf.core.steps import StepCounter, StepKind
 from nbperf.core.watch import Observer, Watcher
 from nbperf.core.workload import Statement, Workload
 
@@ -46,7 +46,10 @@ class StepLimit:
 
 
 class Rehearsal(Observer):
-    """Statements up to the last that builds a model or an optimizer are set-up: they run once, and stay."""
+    """Statements up to the last that builds a model or an optimizer are set-up: they run once, and stay.
+
+    Training is never set-up, whatever is built after it.
+    """
 
     def __init__(self, workload: Workload, frameworks: Frameworks, quarantine: Quarantine) -> None:
         self._whole, self._frameworks, self._quarantine = workload, frameworks, quarantine
@@ -97,11 +100,17 @@ class Rehearsal(Observer):
         return refreshed
 
     def run(self) -> None:
-        statements, built_and_ran = self._whole.statements, None
+        statements, built_and_ran, trained = self._whole.statements, None, False
         for index, statement in enumerate(statements):
             self._run_statement(statement)
             last = self.watcher.stopped or index == len(statements) - 1
             builds = any(not isinstance(each, nn.Module) or has_weights(each) for each in self._built.values())
+            trained |= self.watcher.steps.kind is StepKind.UPDATE and not self._ran_new_model
+            if trained:  # What is built from here on, such as a copy of the best weights, must not make that stay.
+                built_and_ran = None
+                if last:
+                    break
+                continue
             if self._ran_new_model:
                 built_and_ran = statement
             elif self._active:

@@ -14,7 +14,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType, FrameType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -81,6 +81,23 @@ class WatcherState(NamedTuple):
     steps: dict[str, Any]
 
 
+class _ModuleCall:
+    """Stands in for ``Module.__call__``. The class, and a layer inside a running model, still give torch's own.
+
+    Compiled code guards on that function wherever a layer overrides ``__call__``, as Hugging Face's do.
+    """
+
+    def __init__(self, watcher: Watcher, original: Callable[..., Any], watched: Callable[..., Any]) -> None:
+        self._watcher, self._original, self._watched = watcher, original, watched
+
+    @untraced
+    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
+        if module is None:
+            return self._original
+        watcher = self._watcher
+        return MethodType(self._original if watcher.sealed and not watcher.layers else self._watched, module)
+
+
 class Watcher:
     def __init__(
         self,
@@ -113,7 +130,7 @@ class Watcher:
         self._exits = contextlib.ExitStack()
 
     def __enter__(self) -> Watcher:
-        if hasattr(nn.Module.__call__, "_nbperf_watcher"):
+        if isinstance(vars(nn.Module)["__call__"], _ModuleCall):
             raise NbperfError("nbperf is already watching this code, and its tools cannot be nested.")
         with contextlib.ExitStack() as exits:
             exits.enter_context(self.patches)
@@ -131,6 +148,7 @@ class Watcher:
         return kind is StopRun and self.stopped
 
     def run(self, statement: Statement) -> object:
+        self.patches.reapply()  # FX, after tracing, puts torch's own __call__ back.
         self._attach_frameworks()
         return statement.run()
 
@@ -286,12 +304,10 @@ class Watcher:
 
         return decorate
 
-    def _module_call(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _module_call(self, original: Callable[..., Any]) -> _ModuleCall:
         @functools.wraps(original)
         @transparent
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if self.sealed and not self.layers:
-                return original(module, *args, **kwargs)
             depth = self.enter(CALL, module, (args, kwargs))
             heard = self.layers and self._layer(self._observer.descend, module)
             result, completed = None, False
@@ -304,8 +320,7 @@ class Watcher:
                     self._layer(self._observer.ascend, module)
                 self.leave(depth, result, completed)
 
-        call._nbperf_watcher = True  # type: ignore[attr-defined]
-        return call
+        return _ModuleCall(self, original, call)
 
     @untraced
     def _layer(self, event: Callable[[nn.Module], None], module: nn.Module) -> bool:

@@ -71,7 +71,7 @@ class Assembler:
             if operators and analysed:
                 analysis, steps = analysed
                 index = -1 if device.type != "cuda" else device.index or 0
-                summary = analysis.summary(index, operators.memory_before.get(index, 0), session.schedule.memory)
+                summary = analysis.summary(index, operators.memory_before.get(index, 0))
                 if summary.upload_bytes is None and operators.uploaded:  # Older torch does not give a copy's size.
                     summary = msgspec.structs.replace(summary, upload_bytes=operators.uploaded)
                 self._window = Window(operators.first, operators.steps, summary)
@@ -127,7 +127,11 @@ class Assembler:
 
     def _samples_per_step(self) -> float | None:
         clues, steps = self._session.inspector.clues, self._session.watcher.steps
-        sizes = [source.batch_size for source in clues.sources if source.batch_size]
+        sizes = [
+            source.batch_size for source in sorted(clues.sources, key=lambda each: -each.calls) if source.batch_size
+        ]
+        if clues.sequence_first and not sizes:
+            return None
         # Sequence-first and packed inputs do not have the batch as their first dimension, but the loader knows it.
         rows = clues.batches * sizes[0] if sizes and clues.most_rows not in sizes and clues.batches > 2 else clues.rows
         if steps.cycle > 1:  # One batch goes through several models and updates.
@@ -141,9 +145,8 @@ class Assembler:
         model = next(iter(discovery.models()), None)
         name = "model" if model is None else discovery.variable(model)
         call = framework.compile_fix if framework else compile_call
-        clues.graphs_fix, clues.dynamic_fix = (
-            call(name, model, each) for each in ({"mode": "reduce-overhead"}, {"dynamic": True})
-        )
+        clues.graphs_fix = call(name, model, {"mode": "reduce-overhead"})
+        clues.dynamic_fix = call(name, model, {"dynamic": True})
         if timed := [line for line in session.clock.data_lines if line in times]:
             clues.slowest_data_line = session.workload.where(*max(timed, key=times.__getitem__))
         if framework is not None:

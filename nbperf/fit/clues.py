@@ -70,6 +70,8 @@ class Clues:
     batches: int = 0
     rows: int = 0
     most_rows: int = 0
+    #: Whether the model has layers whose first dimension is time, so that rows may not be samples.
+    sequence_first: bool = False
     #: Fixes in the framework's own terms, where it has them.
     workers_fix: str = ""
     pin_fix: str = ""

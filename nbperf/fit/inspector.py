@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -48,7 +49,8 @@ def _rows(arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> int:
     """The number of samples in a call: the first tensor's first dimension, or a graph batch's graphs."""
     args = arguments[0]
     if args and type(args[0]) is torch.Tensor:
-        return args[0].shape[0] if args[0].dim() else 0
+        # A vector of floats is one sample's features, and a vector of indices is a batch.
+        return args[0].shape[0] if args[0].dim() > args[0].is_floating_point() else 0
     if args and hasattr(type(args[0]), "num_graphs"):
         return int(args[0].num_graphs)
     return next(
@@ -77,7 +79,7 @@ class Inspector:
         self._places: dict[tuple[str, int], Where] = {}
         self._optimizers: set[int] = set()
         self._guard_failures = dynamo.guard_failure_counts()
-        self._rows = 0
+        self._rows = self._described = 0
         self._step_rows: list[int] = []
         self._sample_every, self._next_sample = 1, 0.0
 
@@ -107,7 +109,10 @@ class Inspector:
         source = self._iterators.get(id(subject))
         if isinstance(subject, DataLoader):
             # By data set, since a loader is often built anew in each epoch.
-            source = self._source(id(subject.dataset), lambda new: _describe_loader(subject, new))
+            source = self._source(
+                (id(subject.dataset), subject.batch_size, subject.num_workers),
+                lambda new: _describe_loader(subject, new),
+            )
             source.passes += 1
             if len(self._iterators) > 4 * _MOST_SITES:
                 self._iterators.clear()
@@ -128,8 +133,9 @@ class Inspector:
 
     def batch(self, model: torch.nn.Module, arguments: Any) -> None:
         """A batch enters its first model. It counts once ``used`` says that it was part of a step."""
-        if not self.clues.batches:
-            self.clues.precision = _precision(model)
+        if self._described != id(model) and not self.clues.batches:
+            self._described, self.clues.precision = id(model), _precision(model)
+            self.clues.sequence_first = any(getattr(part, "batch_first", True) is False for part in model.modules())
         self._rows = _rows(arguments)
 
     def used(self) -> None:
@@ -176,7 +182,7 @@ class Inspector:
         reason = dynamo.new_guard_failure(self._guard_failures)
         if reason:
             self._guard_failures = dynamo.guard_failure_counts()
-        if reason and step > 1 and "grad_mode" not in reason and "training" not in reason:
+        if reason and step > 1 and not re.search("grad_mode|training|requires_grad", reason):
             clues.compiles.append((step, seconds))
             clues.recompile_reason, clues.compile_site = reason, self.here()
 

@@ -63,7 +63,7 @@ class Session(Observer):
         progress: Progress,
         frame: FrameType | None = None,
     ) -> None:
-        self.workload, self.schedule, self.stop_after = workload, schedule, stop_after
+        self.workload, self.stop_after = workload, stop_after
         self.watcher = Watcher(workload, self, frameworks=frameworks, stop_after=stop_after)
         self.inspector = Inspector(workload)
         self._codes = [frame.f_code] if frame else [each.code for each in workload.statements if each.code]

@@ -41,7 +41,8 @@ def _bound(data: ProfileData, gpu: str | None) -> str:
     if busy is not None:
         return f"Bound by the host: the GPU is busy only {units.percent(busy)} of {step}."
     largest = max(_NAMES, key=share.__getitem__)
-    sentence = f"{_NAMES[largest]} takes {units.percent(share[largest])} of {step}."
+    rest = f", and code outside the model {units.percent(share['other'])}" if share["other"] > share[largest] else ""
+    sentence = f"{_NAMES[largest]} takes {units.percent(share[largest])} of {step}{rest}."
     return f"GPU time is unknown. On the host, {sentence}" if gpu else f"Bound by CPU compute: {sentence}"
 
 

@@ -57,9 +57,7 @@ class OperatorWindow(_Window):
     def __init__(self, discovery: Discovery, memory: bool) -> None:
         super().__init__()
         self._discovery = discovery
-        self._recording: profiler.Recording | None = profiler.Recording(
-            shapes=True, memory=memory or torch.cuda.is_available()
-        )
+        self._recording: profiler.Recording | None = profiler.Recording(shapes=True, memory=memory)
         self._result: Any = None
         self.segments: list[Segment] = []
         self._boundaries = [0]

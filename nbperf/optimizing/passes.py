@@ -42,7 +42,7 @@ def _mutates(node: fx.Node) -> bool:
 
 def _has_effects(node: fx.Node) -> bool:
     hooked = node.op == "call_module" and _module(node) is None
-    checks = _name(node).startswith("_assert")  # Such as that an argument still has the default that was traced.
+    checks = _name(node).startswith("_assert")
     return _mutates(node) or checks or hooked or bool(_RANDOM.search(_name(node))) or node.is_impure()
 
 

@@ -17,7 +17,7 @@ import torch
 from torch import fx, nn
 
 from nbperf._compat import autograd, compiler, dynamo
-from nbperf.core import hardware, stats, trials, units
+from nbperf.core import hardware, stats, trials
 from nbperf.core.errors import NbperfError, describe
 from nbperf.core.findings import Finding
 from nbperf.core.snapshot import Snapshot
@@ -30,6 +30,12 @@ _BLOCK_S = 0.03
 _LONGEST_CODE = 30_000
 #: The relative error that folding may cause by rounding. TF32 and autocast round as 16-bit floats do.
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 3e-2
+
+
+def _erase(node: fx.Node) -> None:
+    for user in list(node.users):
+        _erase(user)
+    node.graph.erase_node(node)
 
 
 def _trace(model: nn.Module, count: int) -> fx.GraphModule:
@@ -53,6 +59,11 @@ def _trace(model: nn.Module, count: int) -> fx.GraphModule:
         ) from None
     if not torch.equal(random_state, torch.get_rng_state()):
         raise NbperfError(f"{type(model).__name__} draws random numbers of a fixed shape, which FX would freeze.")
+    # The copy does not take the other parameters at all, so that none can be passed and ignored.
+    for placeholder in [node for node in traced.graph.nodes if node.op == "placeholder"][count:] if defaults else ():
+        if str(placeholder.target).removesuffix("_1") in defaults:
+            _erase(placeholder)
+    traced.recompile()
     return traced
 
 
@@ -169,7 +180,7 @@ def _findings(model: nn.Module, results: Sequence[PassResult]) -> Iterator[Findi
             if each.in_training and result.removed
         ]
         changes = (
-            f"These passes would change training's results: {units.listing(effects)}."
+            f"These passes would change training's results: {'; '.join(effects)}."
             if effects
             else "No pass would change training's results here."
         )

@@ -56,7 +56,7 @@ class Stack:
 
 class Column(NamedTuple):
     title: str
-    #: "text", "number", "code" or "source", which keeps its indentation.
+    #: "text", "number", "code", "term", which is never wrapped, or "source", which keeps its indentation.
     kind: str = "text"
     hint: str = ""
 

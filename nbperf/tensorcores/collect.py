@@ -16,6 +16,7 @@ from torch import nn
 
 from nbperf._compat import autograd, dynamo, flags, profiler
 from nbperf._compat.dispatch import OperatorMode
+from nbperf._compat.patching import Patches
 from nbperf.core import hardware, watch
 from nbperf.core.findings import Where
 from nbperf.core.frameworks import Frameworks
@@ -91,7 +92,9 @@ class Collector(Observer):
             try:
                 # A dispatch mode cannot see into compiled code, and raises under fullgraph.
                 self._observing.enter_context(torch.compiler.set_stance("force_eager"))
-                self.watcher.patches.wrap(nn.functional, "scaled_dot_product_attention", self._as_one_operator)
+                # Gone before compiled code runs again, which guards on this function.
+                patches = self._observing.enter_context(Patches())
+                patches.wrap(nn.functional, "scaled_dot_product_attention", self._as_one_operator)
                 self.watcher.patches.wrap(*profiler.PREPARE, self._giving_way)
                 self.watcher.layers = True
                 self._mode.start()

@@ -10,7 +10,7 @@ from nbperf.tensorcores.work import Work
 
 TF32_OFF = "float32, and TF32 is off"
 UNSUPPORTED = "this card's Tensor Cores do not take {}"
-DEPTHWISE = "one input channel a group, as in a depthwise convolution"
+DEPTHWISE = "depthwise, or one input channel"
 _TINY = 8
 
 

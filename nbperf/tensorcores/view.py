@@ -71,8 +71,8 @@ def _table(data: CheckData) -> Table:
     timed, steps = _time(data.ops), max(1, data.steps or 1)
     columns = [
         Column("Layer", "code"),
-        Column("Operator"),
-        Column("Shapes"),
+        Column("Operator", "term"),
+        Column("Shapes", "term"),
         Column("dtype"),
         Column("GPU time", "number", "In a step.")
         if timed

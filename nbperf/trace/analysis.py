@@ -121,7 +121,7 @@ class Analysis:
                 inside.add(index)
         return inside
 
-    def operators(self, layer: int | None = None, with_memory: bool = False) -> tuple[Operator, ...]:
+    def operators(self, layer: int | None = None) -> tuple[Operator, ...]:
         """All operators, or those of one layer, the costliest first."""
         host, size = self.host, len(self.table.names)
         chosen = (host["kind"] == Kind.OPERATOR) & ~self._named(host, _BACKWARD_NODE)
@@ -132,7 +132,7 @@ class Analysis:
         outer = np.where((self.parent >= 0) & (host["name"][self.parent] == host["name"]), -1, keys)
         calls, total = _sums(outer, None, size), _sums(outer, host["duration"], size)
         own, gpu = _sums(keys, self._own_ns, size), _sums(keys, self._gpu_ns, size)
-        allocated = self._allocated() if with_memory else None
+        allocated = self._allocated()
         memory = None if allocated is None else _sums(keys, allocated, size)
         found = (
             Operator(
@@ -201,7 +201,7 @@ class Analysis:
             peaks[span.phase] = max(peaks.get(span.phase, 0), int(levels[first : last + 1].max()))
         return peaks
 
-    def summary(self, memory_device: int = -1, memory_before: int = 0, with_memory: bool = False) -> Summary:
+    def summary(self, memory_device: int = -1, memory_before: int = 0) -> Summary:
         flops = self.host["amount"]
         counted = np.zeros(len(flops), dtype=bool)  # A convolution or bmm may be carried out by further matmuls.
         ancestor = np.where(flops > 0, self.parent, -1)
@@ -214,7 +214,7 @@ class Analysis:
         lanes, labels = timeline.lanes(self.table.names, self.spans, outermost, self.work)
         return Summary(
             duration_s=(self.end - self.begin) * NS,
-            operators=self.operators(with_memory=with_memory),
+            operators=self.operators(),
             kernels=self.kernels(),
             layers=self.layers(),
             gpu_phases=self.gpu_phases(),

@@ -76,7 +76,8 @@ def test_gpu_memory_that_grows(notebook):
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_a_compiled_model_stays_compiled(notebook, mode):
-    notebook.run(ON_GPU + f"nbperf.compile(model, mode='{mode}')")
+    notebook.run(ON_GPU + "model[2].register_forward_hook(lambda _, __, out: out.to('cuda').to(torch.float32));")
+    notebook.run(f"nbperf.compile(model, mode='{mode}')")
     for _ in range(2):
         report = notebook.magic("profile_fit", loop(14, STEP + "loss.item()"))
         assert report.steps == 14 and any(kernel.name.startswith("triton_") for kernel in report.kernels), report

@@ -24,10 +24,12 @@ def test_all_three_magics(notebook, tmp_path, name):
         assert process_state() == before and "nbperf failed" not in flat(result) and "could not" not in flat(result)
         return result
 
-    variant = report("compile_bench --budget 3").variants["default"]
+    bench = report("compile_bench --budget 3")
+    variant = bench.variants["default"]
     assert all(map(torch.equal, weights, notebook["model"].state_dict().values()))
-    profile, check = report("profile_fit"), report("tc_check")
+    profile, check = report("profile_fit --memory"), report("tc_check")
 
+    assert "recompile" not in codes(bench) or name == "cifar_loop", bench  # Its last batch is short.
     assert variant.status == "ok" and variant.peak_bytes > 0, (variant.reason, variant.agreement)
     assert any("@triton.jit" in text or "triton_" in text for _, text in variant.explanation.listings)
     assert profile.gpu == torch.cuda.get_device_name() and profile.steps == (153 if name == "cifar_loop" else 1)

@@ -124,6 +124,7 @@ def test_no_trace_is_left(notebook, magic, ending, at_call):
     notebook.run(MLP)
     notebook.run(f"""
         import itertools, signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
         calls = itertools.count(1)
         def trip(module, inputs):
             if next(calls) == {at_call}:

@@ -290,3 +290,17 @@ def test_experiment_loggers_hear_nothing_of_the_trials(notebook, tmp_path, monke
         notebook["run"].finish()
     events = next((tmp_path / "board").iterdir()).read_bytes()
     assert b"real" in events and b"trial" not in events and "TensorBoard and Weights & Biases" in flat(report)
+
+
+@pytest.mark.parametrize("magic", ["profile_fit", "tc_check", QUICK_BENCH])
+def test_a_compiled_transformer_is_not_compiled_again(notebook, magic):
+    notebook.run("""
+        from transformers import GPT2Config, GPT2LMHeadModel
+        model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=20, use_cache=False))
+        x, graphs = torch.ones(1, 3).long(), []
+        model.compile(backend=lambda graph, inputs: (graphs.append(graph), graph)[1])
+        model(x).logits.sum().backward()
+    """)
+    graphs = len(notebook["graphs"])
+    report = notebook.magic(magic, "for _ in range(12): model(x).logits.sum().backward()")
+    assert len(notebook["graphs"]) == graphs > 0 and "recompile" not in codes(report)

@@ -50,6 +50,8 @@ def test_each_pass_says_what_it_removed_and_the_copy_agrees_on_new_inputs():
     }
     other = torch.randn(2, 1, 9, 9)
     torch.testing.assert_close(report.model(other), model(other))
+    with pytest.raises(TypeError):
+        report.model(other, torch.ones(4))
     assert list(report.timings) == ["eager", "optimised", "compiled"] and not codes(report)
 
 

@@ -107,6 +107,10 @@ def test_a_fault_of_ours_does_not_cost_the_run(notebook, monkeypatch):
 COMPILED = {
     "wrapped": ("net = torch.compile(model, backend=backend)", STEP.replace("model(", "net(")),
     "in place, by torch": ("net = Outer(); net.compile(backend=backend)", STEP.replace("model(", "net(")),
+    "a layer that overrides __call__": (
+        "net = torch.compile(nn.Sequential(Overriding()), backend=backend)",
+        STEP.replace("model(", "net("),
+    ),
     "in place": ("nbperf.compile(model, backend=backend)", STEP),
     "fullgraph function": (
         "f = torch.compile(lambda x: model(x), backend=backend, fullgraph=True)",
@@ -125,6 +129,7 @@ def test_compiled_code_gets_the_same_graphs_and_keeps_them(notebook, name, compi
     )
     setup, step = COMPILED[name]
     outer = "class Outer(nn.Module):\n    def forward(self, x): return model(x) + 1\n"
+    outer += "class Overriding(Outer):\n    def __call__(self, x): return super().__call__(x)\n"
     fresh = "torch._dynamo.reset()" + MLP + backend + outer
     notebook.run(fresh + setup + "\n" + loop(14, step))
     expected = len(notebook["graphs"]), len(notebook["calls"])
@@ -271,3 +276,10 @@ def test_with_block():
             optimizer.step()
     assert profile.report.steps == 12 and profile.report.ranks == (profile.report,)
     assert "optimizer.step()" in profile.report._repr_html_()
+
+
+@pytest.mark.parametrize("call", ["linear(torch.ones(8))", "lstm(torch.ones(10, 4, 8))[0]"])
+def test_no_sample_rate_where_the_first_dimension_is_not_the_batch(notebook, call):
+    notebook.run("linear, lstm = nn.Linear(8, 2), nn.LSTM(8, 2)")
+    report = notebook.magic("profile_fit", loop(5, f"{call}.sum().backward()"))
+    assert report.steps == 5 and "Samples a second" not in flat(report)

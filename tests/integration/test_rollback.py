@@ -185,3 +185,18 @@ with open("log.txt", "a") as log: log.write("step")
     assert [file.read_text() for file in files] == ["precious"] * len(files)
     assert "torch.save" in flat(report) and "log.txt" in flat(report)
     assert notebook["save"] is torch.save
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        "torch.save(model[0].state_dict(), 'new.pt')\nbest = nn.Linear(16, "
+        "32)\nbest.load_state_dict(torch.load('new.pt'))\nbest(x)",
+        "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\n" + loop(2),
+    ],
+)
+def test_training_is_not_set_up_whatever_is_built_after_it(notebook, after):
+    notebook.run(MLP + "weights = model[0].weight.clone()")
+    report = notebook.magic(QUICK_BENCH, loop(2) + "\n" + after)
+    assert report.variants["default"].status == "ok" and report._data.targets == ("model",)
+    assert torch.equal(notebook["weights"], notebook["model"][0].weight) and "best" not in notebook
