@@ -37,7 +37,7 @@ def light_clock(name):
         return (stamps[-1] - stamps[0]) / (len(stamps) - 1)
 
     pairs = []
-    for _ in range(9):
+    for _ in range(15):
         run(setup + cell)
         plain = mean_step()
         run(setup)

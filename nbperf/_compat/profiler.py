@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
 import torch
 from torch.autograd import profiler
 
@@ -16,6 +18,7 @@ from nbperf._compat import cuda
 Range: Any = torch._C._profiler._RecordFunctionFast
 #: Every torch profiler passes through this before it starts.
 PREPARE = (profiler.profile, "_prepare_trace")
+_TEARDOWN_S = 1.0
 _recording = False
 
 
@@ -51,6 +54,27 @@ def _default_environment(name: str, value: str) -> Iterator[None]:
         os.environ.pop(name, None)
 
 
+def _threads() -> set[int]:
+    return {thread.id for thread in psutil.Process().threads()}
+
+
+@contextlib.contextmanager
+def _tearing_down(device: int) -> Iterator[None]:
+    """Have the profiler that stops inside this block tear CUPTI down, and wait until it has.
+
+    Kineto leaves that to a new thread, which waits for the next CUDA call. If that call came inside a later
+    recording, ours or the user's, the recording would lose all its kernels.
+    """
+    before = _threads()
+    with _default_environment("TEARDOWN_CUPTI", "1"):
+        yield
+    waiting, deadline = _threads() - before, time.monotonic() + _TEARDOWN_S
+    with contextlib.suppress(RuntimeError):  # The user's own CUDA error is raised where it belongs.
+        while waiting and waiting <= _threads() and time.monotonic() < deadline:
+            torch.cuda.synchronize(device)
+            time.sleep(0.002)
+
+
 class Recording:
     """One recording. It is prepared when built, and must be stopped even if it was never started."""
 
@@ -80,10 +104,9 @@ class Recording:
         listen(True)
         # With a device set, leaving would synchronise the current GPU and so create a context on it.
         self._profile.use_device = None
-        # CUPTI slows every launch until it is torn down. That is safe beside CUDA graphs from CUDA 12.6 on,
-        # and takes effect at the next CUDA call.
+        # CUPTI slows every launch until it is torn down. That is safe beside CUDA graphs from CUDA 12.6 on.
         devices = cuda.devices_in_use() if self._traces_gpu else []
         tear_down = bool(devices) and tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 6)
-        with _default_environment("TEARDOWN_CUPTI", "1") if tear_down else contextlib.nullcontext():
+        with _tearing_down(devices[0]) if tear_down else contextlib.nullcontext():
             self._profile.__exit__(None, None, None)
         return self._profile.kineto_results

@@ -32,7 +32,8 @@ _PLAIN_STANDARD = (types.SimpleNamespace, argparse.Namespace, collections.UserDi
 # Rolling these back would put them at odds with a screen, a server or a cache that cannot be rolled back.
 _OUTSIDE = re.compile(
     r"(IPython|ipykernel|ipywidgets|traitlets|zmq|tqdm|rich|matplotlib|pandas|wandb|mlflow|tensorboardX?|fsspec|nbperf"
-    r"|_pytest|sympy|triton|torch\.(_dynamo|_inductor|_ops|utils\.tensorboard|fx\.graph|fx\.node|profiler))\."
+    r"|comet_ml|neptune|clearml|requests|urllib3|httpx|google\.colab|_pytest|sympy|triton"
+    r"|torch\.(_dynamo|_inductor|_ops|utils\.tensorboard|fx\.graph|fx\.node|profiler))\."
 )
 _LIVE = (threading.Thread, socket.socket, io.IOBase, logging.Handler, autograd.LoaderIterator)
 
@@ -69,8 +70,10 @@ def _is_open_class(kind: type) -> bool:
         return True
     if issubclass(kind, (type, types.ModuleType, *_LIVE)):
         return False
-    module = f"{kind.__module__}."
-    return is_user_class(kind) or not (module.partition(".")[0] in sys.stdlib_module_names or _OUTSIDE.match(module))
+    # By its bases too: Colab's shell, for one, is a subclass of IPython's from another package.
+    if any(_OUTSIDE.match(f"{base.__module__}.") for base in kind.__mro__):
+        return False
+    return is_user_class(kind) or str(kind.__module__).partition(".")[0] not in sys.stdlib_module_names
 
 
 def is_open(obj: object) -> bool:

@@ -60,7 +60,9 @@ class Rehearsal(Observer):
         #: The models that ran outside every function which the user has compiled, and through ``__call__``.
         self.plainly_called: set[int] = set()
         self.directly_called: set[int] = set()
+        # What the running statement has built, and all that was built since the snapshot.
         self._built: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._new: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._limit = StepLimit()
         self._active = self._ran_new_model = False
 
@@ -71,7 +73,7 @@ class Rehearsal(Observer):
     def _noting(self, build: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(build)
         def noted(built: Any, /, *args: Any, **kwargs: Any) -> None:
-            self._built[id(built)] = built
+            self._built[id(built)] = self._new[id(built)] = built
             build(built, *args, **kwargs)
 
         return noted
@@ -131,6 +133,7 @@ class Rehearsal(Observer):
     def _begin_after(self, index: int) -> None:
         self.workload = dataclasses.replace(self._whole, statements=self._whole.statements[index + 1 :])
         self.snapshot.release()
+        self._new.clear()
         self.snapshot = Snapshot(self.workload)
         self.watcher = Watcher(self.workload, self, frameworks=self._frameworks)
         self._limit = StepLimit()
@@ -148,7 +151,7 @@ class Rehearsal(Observer):
             if weighted and id(subject) in self._built:
                 self._ran_new_model |= next(subject.parameters()) not in self.snapshot
         is_state = isinstance(subject, (nn.Module, torch.optim.Optimizer))
-        if is_state and subject not in self.snapshot and id(subject) not in self._built:
+        if is_state and subject not in self.snapshot and id(subject) not in self._new:
             try:
                 self.snapshot.include({type(subject).__name__: subject})
             except NbperfError as error:

@@ -23,13 +23,13 @@ class _InstancesOnly:
     """
 
     def __init__(self, original: Any, replacement: Callable[..., Any], on_host_too: bool) -> None:
-        self._original, self._replacement, self._on_host_too = original, replacement, on_host_too
+        self._bind, self._replacement, self._on_host_too = original.__get__, replacement, on_host_too
 
     @untraced
     def __get__(self, tensor: Any, owner: type | None = None) -> Any:
         if type(tensor) in _PLAIN and (self._on_host_too or tensor.is_cuda):
             return types.MethodType(self._replacement, tensor)
-        return self._original.__get__(tensor, owner)
+        return self._bind(tensor, owner)
 
 
 def _target(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.device | None:

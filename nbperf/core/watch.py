@@ -365,6 +365,9 @@ class Watcher:
         # An update that raised never reached its second hook.
         while self._updates and not any(frame is self._updates[-1][0] for frame in frames(caller)):
             self.leave(self._updates.pop()[1], completed=False)
+        if len(args) == 1 and not kwargs:
+            self._updates.append((caller, self.enter(UPDATE, optimizer, False)))
+            return None
         nested = self._updating()
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         self._updates.append((caller, self.enter(UPDATE, optimizer, callable(closure))))

@@ -76,7 +76,8 @@ def nothing_to_use(check: Check) -> Ranked:
 
 def tf32_off(check: Check) -> Ranked:
     rows = [row for row in check.rows if row.op.tensor_cores is False and row.op.reason == predict.TF32_OFF]
-    if rows and check.matter(rows):
+    # A tiny product takes its time in launching, which TF32 does not shorten.
+    if rows and check.matter(rows) and sum(row.op.flops for row in rows) >= _LEAST_TIME * check.data.flops:
         by_cudnn = [row for row in rows if row.work.family in ("convolution", "rnn")]
         switches = {
             False: ('torch.set_float32_matmul_precision("high")', "torch.backends.cudnn.allow_tf32 = True"),

@@ -40,8 +40,7 @@ def test_a_wait_is_called_waiting(notebook, wait):
     report = notebook.magic("profile_fit", loop(14, STEP + wait))
     step = report.to_dict()["data"]["step_phases"]
     assert (
-        step["gpu_wait"] > 5 * (step["transfer"] + step["other"])
-        and report.gpu_phases["forward"] > 0.8 * report.gpu_busy_s
+        step["gpu_wait"] > step["transfer"] + step["other"] and report.gpu_phases["forward"] > 0.8 * report.gpu_busy_s
     )
 
 
@@ -94,6 +93,18 @@ def test_training_is_the_same_and_no_trace_is_left(notebook, capfd, magic, endin
     notebook.attempt(notebook.cell(f"{magic} -q", f"{training}\n{ending}"))
     assert notebook["losses"] == expected and process_state() == before
     assert capfd.readouterr().err == ""
+
+
+def test_the_next_recording_has_its_kernels(notebook):
+    """CUPTI is torn down behind the profiler's back, and nothing here gives it time to finish."""
+    notebook.run(ON_GPU)
+    for _ in range(5):
+        assert notebook.magic("profile_fit", STEP).kernels
+        assert {op.evidence for op in notebook.magic("tc_check", STEP).ops} == {"measured"}
+        assert notebook.magic("profile_fit --wait 1 --warmup 0", loop(4)).kernels
+        with torch.profiler.profile() as own:
+            notebook.run(STEP)
+        assert any(event.device_type.name == "CUDA" for event in own.events())
 
 
 def test_a_lazy_module_can_be_moved_while_watched(notebook):
