@@ -193,7 +193,10 @@ def graph_breaks(bench: Bench) -> Iterator[Finding]:
             ((words, fix) for pattern, words, fix in _BREAKS if re.search(pattern, f"{where.text}\n{account}")), None
         )
         other = f"code that Dynamo cannot trace ({cause.rstrip('.')})", "# Move this out of the compiled code."
-        by_cause.setdefault(known or other, []).append(where)
+        words, fix = known or other
+        if not is_user_file(place[0]) and not fix.startswith(("torch._dynamo.config", "self.")):
+            fix = "# This line is in a library, so there is nothing to change in your own code."
+        by_cause.setdefault((words, fix), []).append(where)
     for (cause, fix), places in sorted(by_cause.items(), key=lambda pair: -len(pair[1]))[:_MOST_BREAK_CAUSES]:
         others = [str(Where(file=each.file, line=each.line)) for each in places[1:]]
         also = f" Also at {units.listing(others, 8)}." if others else ""

@@ -23,7 +23,11 @@ class _InstancesOnly:
     """
 
     def __init__(self, original: Any, replacement: Callable[..., Any], on_host_too: bool) -> None:
+        self._name = repr(original)
         self._bind, self._replacement, self._on_host_too = original.__get__, replacement, on_host_too
+
+    def __repr__(self) -> str:
+        return self._name  # cProfile names a built-in method by what its class holds under that name.
 
     @untraced
     def __get__(self, tensor: Any, owner: type | None = None) -> Any:

@@ -18,7 +18,7 @@ Stats = dict[Function, tuple[int, int, float, float, dict[Function, Any]]]
 _SMALLEST_SHARE = 0.002
 _DEEPEST = 60
 _MOST_FUNCTIONS = 300
-_WRAPPERS = re.compile(r"marked.*|call|read|move|synchronize")
+_WRAPPERS = re.compile(r"marked.*|call|read|move|synchronize|drain|wait_for")
 _WAITS = re.compile(r"<.*\b(item|tolist|_cuda_synchronize|synchronize)\b.*>")
 
 

@@ -66,6 +66,8 @@ def _row(sighting: Sighting, card: _Card, layer_name: Callable[[tuple[str, str]]
                 True: "its kernel uses them",
                 False: "the library chose a kernel without them",
             }[verdict]
+    if measured and verdict and kernels.uses_tensor_cores(sighting.kernels[0]) is False:
+        reason = "but not in its longest kernel"
     module = layer_name(origin.place) if origin.place else ""
     calls = max(1, round(sighting.calls))
     op = Op(

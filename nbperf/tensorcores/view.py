@@ -37,8 +37,8 @@ def headline(data: CheckData) -> str:
     )
     if any(op.evidence == "measured" for op in data.ops):
         timed = data.time_share(_time([op for op in data.ops if op.tensor_cores]))
-        time = f", in {units.percent(timed)} of the GPU's time" if timed else ""
-        return f"{amount} of the matrix FLOPs ran on the {data.gpu}'s Tensor Cores{time}.{unknown}"
+        time = f". These took {units.percent(timed)} of the GPU's time" if timed else ""
+        return f"{amount} of the matrix FLOPs are in operators that used the {data.gpu}'s Tensor Cores{time}.{unknown}"
     card = f"the {data.gpu}" + " (assumed)" * (data.basis == "assumed")
     return f"Predicted for {card}: {amount.lower()} of the matrix FLOPs would run on Tensor Cores."
 

@@ -39,6 +39,7 @@ def test_a_wait_is_called_waiting(notebook, wait):
     notebook.run(ON_GPU + "host = torch.ones(4)\n" + SPIN.replace("20_", "60_"))
     report = notebook.magic("profile_fit", loop(14, STEP + wait))
     step = report.to_dict()["data"]["step_phases"]
+    assert not any("nbperf" in function.name for function in report._data.python.functions)
     assert (
         step["gpu_wait"] > step["transfer"] + step["other"] and report.gpu_phases["forward"] > 0.8 * report.gpu_busy_s
     )
