@@ -167,4 +167,4 @@ def test_pauses_of_a_generator_end_the_cruising(notebook, cruised):
         )
     )
     report = notebook.magic("profile_fit", "for x in batches():" + STEP.replace("\n", "\n    "))
-    assert cruised and report.phases["data"] >= 1.0
+    assert cruised and report.phases["data"] >= 0.7  # Of 1.1 s. The first pause is lost, and on a busy machine more.
