@@ -99,8 +99,8 @@ class NbperfMagics(Magics):
             with self._session(options) as (output, deliver):
                 tool(cell.workload, output, deliver)
         except BaseException as error:
-            error.__traceback__ = _without_our_frames(error.__traceback__)
-            raise
+            # A bare raise would, on Python 3.10, put the old traceback back.
+            raise error.with_traceback(_without_our_frames(error.__traceback__))  # noqa: B904
         return cell.value
 
     @magic_arguments()
