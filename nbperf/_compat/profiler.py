@@ -60,14 +60,13 @@ def _threads() -> set[int]:
 
 @contextlib.contextmanager
 def _tearing_down(device: int) -> Iterator[None]:
-    """Have the profiler that stops inside this block tear CUPTI down, and wait until it has.
+    """Wait until the profiler that stops inside this block has torn CUPTI down.
 
     Kineto leaves that to a new thread, which waits for the next CUDA call. If that call came inside a later
     recording, ours or the user's, the recording would lose all its kernels.
     """
     before = _threads()
-    with _default_environment("TEARDOWN_CUPTI", "1"):
-        yield
+    yield
     waiting, deadline = _threads() - before, time.monotonic() + _TEARDOWN_S
     with contextlib.suppress(RuntimeError):  # The user's own CUDA error is raised where it belongs.
         while waiting and waiting <= _threads() and time.monotonic() < deadline:
@@ -104,9 +103,9 @@ class Recording:
         listen(True)
         # With a device set, leaving would synchronise the current GPU and so create a context on it.
         self._profile.use_device = None
-        # CUPTI slows every launch until it is torn down. That is safe beside CUDA graphs from CUDA 12.6 on.
+        # CUPTI slows every launch until it is torn down, but a late teardown costs the next recording its kernels.
         devices = cuda.devices_in_use() if self._traces_gpu else []
-        tear_down = bool(devices) and tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 6)
+        tear_down = bool(devices) and os.environ.get("TEARDOWN_CUPTI") == "1"
         with _tearing_down(devices[0]) if tear_down else contextlib.nullcontext():
             self._profile.__exit__(None, None, None)
         return self._profile.kineto_results
