@@ -16,11 +16,11 @@ from nbperf._compat import autograd, cuda, dynamo, flags
 from nbperf.core import hardware, loaders
 from nbperf.core.findings import Where
 from nbperf.core.frameworks import BatchSource
+from nbperf.core.fusing import can_fuse
 from nbperf.core.usercode import is_user_file
 from nbperf.core.workload import Workload
 from nbperf.fit.clues import Clues, Site, Source
 
-_FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 _MOST_SITES = 64
 _MOST_SAMPLES = 256
 
@@ -167,13 +167,11 @@ class Inspector:
         if id(optimizer) in self._optimizers or len(self._optimizers) > _MOST_SITES:
             return
         self._optimizers.add(id(optimizer))
-        if type(optimizer) in _FUSABLE:
+        if can_fuse(optimizer):
             groups = optimizer.param_groups
-            weights = [weight for group in groups for weight in group["params"]]
-            dense = all(w.is_floating_point() and not (w.grad is not None and w.grad.is_sparse) for w in weights)
             # Plain SGD is one pass over the weights already.
             several_passes = type(optimizer) is not torch.optim.SGD or any(group["momentum"] for group in groups)
-            if dense and several_passes and not any(group.get("fused") for group in groups):
+            if several_passes and not any(group.get("fused") for group in groups):
                 self.clues.unfused, self.clues.optimizer = type(optimizer).__name__, self.here()
 
     def compiled(self, step: int, seconds: float) -> None:

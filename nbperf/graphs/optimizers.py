@@ -15,22 +15,9 @@ from nbperf._compat import dispatch, graphs, optim
 from nbperf._compat.dynamo import untraced
 from nbperf._compat.patching import Patches
 from nbperf.core.errors import NbperfError
+from nbperf.core.fusing import can_fuse
 
 Group = dict[str, Any]
-
-
-def _group_fuses(group: Group) -> bool:
-    return not group.get("differentiable") and all(
-        type(weight) in (torch.Tensor, torch.nn.Parameter)
-        and weight.is_floating_point()
-        and weight.device.type in ("cpu", "cuda")
-        and not (weight.grad is not None and weight.grad.is_sparse)
-        for weight in group["params"]
-    )
-
-
-def can_fuse(optimizer: Optimizer) -> bool:
-    return type(optimizer) in (Adam, AdamW, SGD) and all(map(_group_fuses, optimizer.param_groups))
 
 
 def _move_counters(optimizer: Optimizer, group: Group, home: str = "") -> None:

@@ -14,8 +14,8 @@ from torch.utils import data
 from nbperf._compat import compiler, dynamo, flags, graphs
 from nbperf.core import loaders, watch
 from nbperf.core.frameworks import compile_call
+from nbperf.core.fusing import can_fuse
 from nbperf.core.usercode import is_user_file, locate
-from nbperf.graphs.optimizers import can_fuse
 from nbperf.tuning.edits import Keywords
 from nbperf.tuning.program import Code, Draft, fresh_name
 from nbperf.tuning.situation import Situation
