@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from nbperf.fit.phases import COMPILE, DATA, OVERHEAD, PHASES, RECURRING, STARTUP
+from nbperf.fit.phases import COMPILE, DATA, OTHER, OVERHEAD, PHASES, RECURRING, STARTUP
 from nbperf.fit.series import KEPT_APART, RECORDED, STEPS, Rows
 
 _FEWEST_CLEAN = 2
@@ -68,6 +68,9 @@ def charge(rows: Rows, outside: Sequence[float]) -> Charged:
         unrecorded = not rows[:, RECORDED].any()
         return Charged(totals, _mean(clean if len(clean) else warm if len(warm) else rows), unrecorded, warmup)
     rate = _mean(clean)
+    if rows[-1, STEPS] == 1 and not rows[-1, RECORDED]:
+        # The last step ends at its update, since the lines after that cannot be told from the end of the run.
+        rate[OTHER] = _mean(clean[:-1])[OTHER]
 
     def recharge(measured: NDArray[np.float64], steps: float, phases: list[int]) -> float:
         due = rate[phases] * steps

@@ -253,12 +253,12 @@ def recompile(run: Run) -> Iterator[Finding]:
             f"torch.compile compiled again at step{'s' * (len(steps) > 1)} {units.listing(steps)}, for "
             f"{units.seconds(seconds)} in all: `{run.clues.recompile_reason.replace('`', '')}`."
         )
-        shapes = "size mismatch" in run.clues.recompile_reason or "stride mismatch" in run.clues.recompile_reason
-        fix = (
-            f"{run.clues.dynamic_fix}  # or drop_last=True, if only the last batch differs"
-            if shapes
-            else "# Keep the value that changes in a tensor, or out of the compiled code."
-        )
+        if "stride mismatch" in run.clues.recompile_reason:
+            fix = "x = x.contiguous()  # before the call: a slice keeps the strides of what it was cut from"
+        elif "size mismatch" in run.clues.recompile_reason:
+            fix = f"{run.clues.dynamic_fix}  # or drop_last=True, if only the last batch differs"
+        else:
+            fix = "# Keep the value that changes in a tensor, or out of the compiled code."
         yield Finding("recompile", message, run.clues.compile_site, fix, seconds)
 
 

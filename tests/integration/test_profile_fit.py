@@ -144,6 +144,15 @@ def test_a_recompile_in_mid_run_names_its_step_and_cause(notebook):
     assert "step 12" in finding(report, "recompile").message and "size mismatch" in finding(report, "recompile").message
 
 
+def test_the_fix_for_a_changed_stride_ends_the_recompile(notebook):
+    setup = "torch._dynamo.reset()" + MLP + "nbperf.compile(model, backend='eager')\nwide = torch.ones(8, 20)"
+    step = "x = wide[:, :16] if i == 11 else torch.ones(8, 16)\n{}\nmodel(x).sum().backward()\noptimizer.step()"
+    notebook.run(setup)
+    fix = finding(notebook.magic("profile_fit", loop(14, step.format(""))), "recompile").fix
+    notebook.run(setup)
+    assert "recompile" not in codes(notebook.magic("profile_fit", loop(14, step.format(fix))))
+
+
 @pytest.mark.parametrize("before", [False, True], ids=["started in the cell", "already running"])
 def test_the_users_own_profiler_keeps_its_events(notebook, before):
     notebook.run(MLP + "own = torch.profiler.profile()" + "\nown.start()" * before)

@@ -31,6 +31,12 @@ def test_recorded_steps_are_charged_at_the_rate_of_the_others():
     assert totals == {"startup": 7, "data": 9, "forward": 12, "compile": 20, "overhead": 9} and charged.clean
 
 
+def test_the_last_step_lacks_the_lines_after_its_update_and_does_not_lower_their_rate():
+    whole, cut = (False, {"forward": 1, "other": 4}), (False, {"forward": 1})
+    rate = charging.charge(rows_of(whole, whole, whole, cut), [0.0] * 11).rate
+    assert (rate[phases.FORWARD], rate[phases.OTHER]) == (1, 4)
+
+
 seconds = st.dictionaries(st.sampled_from(phases.PHASES), st.floats(0, 100))
 
 
