@@ -1,72 +1,68 @@
 """Every compile mode on a GPU, and how compile_bench's times compare with each variant alone in a fresh process.
 
-    python benchmarks/modes.py resnet50 gpt2 mlp
+    python benchmarks/modes.py [WORKLOAD ...] [--keep FOLDER]
 
-Compiles run side by side, and fill torch's cache. The timing is then done one process at a time.
-Allow twenty minutes: max-autotune compiles hundreds of float32 kernels.
+Each stage is a process of its own: one for each mode alone, which fills torch's cache, and one for the magic.
+Allow half an hour, since max-autotune compiles hundreds of kernels one after the other.
 """
 
+import argparse
 import statistics
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 from harness import finish, magic, repeated, result, run, workload
 
+import nbperf
 from nbperf._compat import compiler
 
-SIDE_BY_SIDE = 6  # As many as fit in 80 GB.
+MODES = ["eager", *compiler.modes()]
+HOST_BOUND = {"mlp"}
+parser = argparse.ArgumentParser()
+parser.add_argument("names", nargs="*", default=["resnet50", "gpt2", "mlp"])
+parser.add_argument("--keep", type=Path, help="A folder for the times and reports.")
+parser.add_argument("--stage", choices=[*MODES, "magic", "compare"], help="Only that, in this process. Needs --keep.")
+options = parser.parse_args()
+folder = options.keep or Path(tempfile.mkdtemp())
 
-if sys.argv[1] == "--alone":
-    name, mode = sys.argv[2:]
-    setup, step = workload(name)
-    run(
-        setup
-        + ("" if mode == "eager" else f"import nbperf; nbperf.compile(model, mode={mode!r})\n")
-        + repeated(step, 4)
-    )
-    print("ready", flush=True)
-    input()
+
+def steady_s(step):
     run(repeated(step, 3))
-    print(statistics.median(run(repeated(step, 8)) / 8 for _ in range(3)), flush=True)
-    sys.exit()
+    return statistics.median(run(repeated(step, 6)) / 6 for _ in range(3))
 
 
-def answer(process):
-    return next((line.strip() for line in process.stdout if line.strip() == "ready" or line[:1].isdigit()), "nan")
-
-
-pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-names, modes = sys.argv[1:], ["eager", *compiler.modes()]
-variants = [(name, mode) for mode in modes for name in names if name != "mlp"]  # Its time is the host's.
-alone = {}
-for first in range(0, len(variants), SIDE_BY_SIDE):
-    wave = {
-        key: subprocess.Popen([sys.executable, __file__, "--alone", *key], **pipes)
-        for key in variants[first:][:SIDE_BY_SIDE]
-    }
-    ready = {key: answer(process) == "ready" for key, process in wave.items()}
-    for key, process in wave.items():
-        if ready[key]:
-            print(file=process.stdin, flush=True)
-            alone[key] = float(answer(process))
-        process.kill()
-        process.wait()
-for name in names:
+def measure(name, stage):
     setup, step = workload(name)
     run(setup)
-    for mode, variant in magic("compile_bench --mode all", step)[0].variants.items():
-        if variant.status != "ok" or (name, mode) not in alone:
-            result(
-                f"{name}, {mode}",
-                f"{variant.status} {variant.reason or variant.median_s}",
-                met=variant.status == "ok" and name == "mlp",
-            )
+    if stage == "magic":
+        magic("compile_bench --mode all", step)[0].save(folder / f"{name}-modes.json")
+        return
+    if stage != "eager":
+        run(f"import nbperf; nbperf.compile(model, mode={stage!r})")
+    run(repeated(step, 4))
+    (folder / f"{name}-{stage}.txt").write_text(str(steady_s(step)))
+
+
+def compare(name):
+    for mode, variant in nbperf.load(folder / f"{name}-modes.json").variants.items():
+        if variant.status != "ok":
+            result(f"{name}, {mode}", f"{variant.status} {variant.reason}", "it runs", met=False)
+        elif name in HOST_BOUND:
+            result(f"{name}, {mode}", f"{1e3 * variant.median_s:.2f} ms")
         else:
-            ratio = variant.median_s / alone[name, mode]
-            result(
-                f"{name}, {mode}",
-                f"{1e3 * variant.median_s:.1f} ms, {ratio:.3f} of the time alone",
-                "within 5%",
-                abs(ratio - 1) <= 0.05,
-            )
+            ratio = variant.median_s / float((folder / f"{name}-{mode}.txt").read_text())
+            value = f"{1e3 * variant.median_s:.1f} ms, {ratio:.3f} of the time alone"
+            result(f"{name}, {mode}", value, "within 5%", abs(ratio - 1) <= 0.05)
+
+
+for name in options.names:
+    if options.stage is None:
+        for stage in ["magic"] if name in HOST_BOUND else [*MODES, "magic"]:
+            subprocess.run([sys.executable, __file__, name, "--stage", stage, "--keep", folder], check=True)
+    if options.stage in (None, "compare"):
+        compare(name)
+    else:
+        measure(name, options.stage)
 finish()

@@ -128,6 +128,28 @@ def single_step(name, report):
         result(name, value, "no slower", not report.moves or tuned <= original)
 
 
+def overflowed_step(name, report, tuned):
+    """One more batch for the recorded step, too large for float16."""
+    recipe = {"float16 autocast with loss scaling", "CUDA graph"}
+    result(f"{name}, moves", ", ".join(report.moves), "float16 in a graph", recipe <= set(report.moves))
+    if not recipe <= set(report.moves):
+        return
+    names = tuned.names
+    step, scaler, weights = names["train_step"], names["scaler"], list(names["model"].parameters())
+    x, y = (each.cuda() for each in next(iter(names["loader"])))
+    before, scale, replays = [each.clone() for each in weights], scaler.get_scale(), step.status.replays
+    kept = Flags()
+    tuned.flags.restore()
+    step(x * 1e9, y)
+    skipped, lowered = all(map(torch.equal, before, weights)), scaler.get_scale()
+    step(x, y)
+    kept.restore()
+    goes_on = not torch.equal(before[0], weights[0]) and all(each.isfinite().all() for each in weights)
+    replayed = step.status.replays - replays
+    value = f"skipped: {skipped}; scale {scale:g} to {lowered:g}; the next trains: {goes_on}; {replayed} of 2 replayed"
+    result(f"{name}, an overflowed step", value, "all", skipped and lowered == scale / 2 and goes_on and replayed == 2)
+
+
 def whole_loop(name, report):
     setup, step = workload(name)
     setup += (
@@ -163,6 +185,8 @@ def whole_loop(name, report):
         "3.5x" if ON_GPU else "no slower",
         slow / fast >= (3.5 if ON_GPU else 1) or not (ON_GPU or report.moves),
     )
+    if options.gpu == "T4":
+        overflowed_step(name, report, tuned)
 
 
 if options.stage:

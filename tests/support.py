@@ -8,6 +8,8 @@ import os
 import re
 import shutil
 import signal
+import socket
+import subprocess
 import sys
 import textwrap
 import types
@@ -41,11 +43,51 @@ loss = F.cross_entropy(model(x), y)
 loss.backward()
 optimizer.step()
 """
+DDP = """
+import sys, time, torch
+from torch import distributed, nn
+from torch.utils.data import DataLoader
+from nbperf.profiler_utils import get_default_profiler_handler, get_profile_schedule
+
+def collate(rows):
+    time.sleep(0.1 * (distributed.get_rank() == 1))
+    return torch.stack(rows)
+
+def train(after_step):
+    for x in DataLoader(torch.randn(14, 64), collate_fn=collate):
+        optimizer.zero_grad()
+        model(x.to("{device}")).sum().backward()
+        optimizer.step()
+        after_step()
+
+distributed.init_process_group("{backend}")
+model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64).to("{device}"))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+if sys.argv[1:]:
+    handler = get_default_profiler_handler("run", sys.argv[1], None, all_ranks=True)
+    with torch.profiler.profile(schedule=get_profile_schedule(2, 2, 5)[0], on_trace_ready=handler) as profiler:
+        train(lambda: profiler.step_num < 9 and profiler.step())
+else:
+    train(lambda: None)
+distributed.destroy_process_group()
+"""
 QUICK_BENCH = "compile_bench --backend eager --budget 0.3"
 
 
 def loop(times, body=STEP):
     return f"for i in range({times}):\n" + textwrap.indent(textwrap.dedent(body).strip("\n"), "    ")
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
+
+
+def torchrun(ranks, arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
+    return python(*launch.split(), *arguments.split(), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 
 
 def shared(relative):

@@ -1,14 +1,11 @@
 """python -m nbperf, in real processes."""
 
 import os
-import socket
-import subprocess
-import sys
 import textwrap
 
 import pytest
 import traces
-from support import MLP, finding, loop
+from support import DDP, MLP, finding, loop, python, torchrun
 
 import nbperf
 from nbperf import cli
@@ -20,10 +17,6 @@ TRAIN = IMPORTS + MLP + loop(12) + "\n"
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def python(*arguments):
-    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=300)
 
 
 def script(source, name="train.py"):
@@ -118,45 +111,11 @@ def test_a_lightning_cli_program():
     assert done.returncode == 0 and report.steps == 14 and report.phases["forward"] >= 14 * 0.02, done.stderr
 
 
-DDP = """
-import sys, time, torch
-from torch import distributed, nn
-from torch.utils.data import DataLoader
-from nbperf.profiler_utils import get_default_profiler_handler, get_profile_schedule
-
-def collate(rows):
-    time.sleep(0.1 * (distributed.get_rank() == 1))
-    return torch.stack(rows)
-
-def train(after_step):
-    for x in DataLoader(torch.randn(14, 64), collate_fn=collate):
-        optimizer.zero_grad()
-        model(x).sum().backward()
-        optimizer.step()
-        after_step()
-
-distributed.init_process_group("gloo")
-model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-if sys.argv[1:]:
-    handler = get_default_profiler_handler("run", sys.argv[1], None, all_ranks=True)
-    with torch.profiler.profile(schedule=get_profile_schedule(2, 2, 5)[0], on_trace_ready=handler) as profiler:
-        train(lambda: profiler.step_num < 9 and profiler.step())
-else:
-    train(lambda: None)
-distributed.destroy_process_group()
-"""
-
-
 @pytest.mark.full
 @pytest.mark.parametrize("arguments", ["-m nbperf profile -o out train.py", "train.py out"], ids=["ours", "traces"])
-def test_torchrun_names_the_rank_and_the_phase(monkeypatch, arguments):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    script(DDP)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    done = python(*launch.split(), *arguments.split())
+def test_torchrun_names_the_rank_and_the_phase(arguments):
+    script(DDP.format(backend="gloo", device="cpu"))
+    done = torchrun(2, arguments)
     assert done.returncode == 0, done.stderr
     report = nbperf.load("out")
     assert (len(report.ranks), report.straggler.rank, report.straggler.phase) == (2, 1, "data")
