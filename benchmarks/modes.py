@@ -7,6 +7,7 @@ Allow half an hour, since max-autotune compiles hundreds of kernels one after th
 """
 
 import argparse
+import json
 import statistics
 import subprocess
 import sys
@@ -41,18 +42,27 @@ def measure(name, stage):
         return
     if stage != "eager":
         run(f"import nbperf; nbperf.compile(model, mode={stage!r})")
-    run(repeated(step, 4))
-    (folder / f"{name}-{stage}.txt").write_text(str(steady_s(step)))
+    try:
+        run(repeated(step, 4))
+    except Exception as error:
+        alone = {"error": type(error).__name__}
+    else:
+        alone = {"seconds": steady_s(step)}
+    (folder / f"{name}-{stage}.json").write_text(json.dumps(alone))
 
 
 def compare(name):
     for mode, variant in nbperf.load(folder / f"{name}-modes.json").variants.items():
-        if variant.status != "ok":
-            result(f"{name}, {mode}", f"{variant.status} {variant.reason}", "it runs", met=False)
+        alone = {} if name in HOST_BOUND else json.loads((folder / f"{name}-{mode}.json").read_text())
+        if variant.status != "ok" or "error" in alone:
+            value = f"{variant.status} {variant.reason}"
+            if "error" in alone:
+                value += f"; alone, torch.compile fails with {alone['error']}"
+            result(f"{name}, {mode}", value, "it runs", met=False)
         elif name in HOST_BOUND:
             result(f"{name}, {mode}", f"{1e3 * variant.median_s:.2f} ms")
         else:
-            ratio = variant.median_s / float((folder / f"{name}-{mode}.txt").read_text())
+            ratio = variant.median_s / alone["seconds"]
             value = f"{1e3 * variant.median_s:.1f} ms, {ratio:.3f} of the time alone"
             result(f"{name}, {mode}", value, "within 5%", abs(ratio - 1) <= 0.05)
 
