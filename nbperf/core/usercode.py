@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import linecache
 import os
@@ -17,6 +18,8 @@ from nbperf.core.findings import Where
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__) + os.sep)
+#: Code that uses one of these can reach a variable by a string.
+_BY_TEXT = {"get_ipython", "eval", "exec", "globals"}
 _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|torchinductor|^<(frozen|string|eval_with_key|attrs|aot|.* gen)")
 _NOTEBOOK = re.compile(r"<ipython-input|ipykernel_\d+|ipython-input-\d+")
 
@@ -99,10 +102,17 @@ def names_in(code: CodeType) -> set[str]:
     """Every global and attribute name that the code may use, also through ``eval`` or a line magic."""
     codes = list(nested_code(code))
     names = {name for each in codes for name in each.co_names}
-    if names & {"get_ipython", "eval", "exec", "globals"}:
+    if names & _BY_TEXT:
         texts = [text for each in codes for text in each.co_consts if isinstance(text, str)]
         names.update(re.findall(r"[^\W\d]\w*", " ".join(texts)))
     return names
+
+
+def globals_in(code: CodeType) -> set[str]:
+    """``names_in``, without those that are only ever attributes, as ``loss`` is in ``output.loss``."""
+    used = (each for inner in nested_code(code) for each in dis.get_instructions(inner))
+    names = {each.argval for each in used if each.opname.endswith(("_GLOBAL", "_GLOBALS", "_NAME"))}
+    return names_in(code) if names & _BY_TEXT else names
 
 
 def file_label(filename: str, function: str = "") -> str:

@@ -124,7 +124,8 @@ class Audit:
             self.touched.update(each.data_ptr() for each in plain)
             # A number on the host goes into the kernel's arguments, whether it is a Python one or a tensor.
             numbers = [each for each in leaves if type(each) in reach.ATOMS]
-            numbers += (each.item() for each in plain if each.device.type != graphs.DEVICE and each.dim() == 0)
+            if "attention" not in name:  # Its random seed is such a tensor, but torch moves that into a graph.
+                numbers += (each.item() for each in plain if each.device.type != graphs.DEVICE and each.dim() == 0)
             self._trace.append(((name, repr(numbers)), place))
         return run()
 

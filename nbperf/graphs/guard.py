@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from nbperf._compat import graphs, optim
 from nbperf.core import reach, saved_objects
-from nbperf.core.usercode import is_user_class, is_user_file, names_in
+from nbperf.core.usercode import globals_in, is_user_class, is_user_file, names_in
 
 #: Host arrays up to this size are compared by value. A step can use a larger one only through a copy to the GPU.
 MOST_HOST_VALUES = 16_384
@@ -176,7 +176,7 @@ class Guard:
             self._words |= names
             if "getattr" in names or "vars" in names:
                 self._words.add("*")
-            self._some(function.__globals__, sorted(names & function.__globals__.keys()), "")
+            self._some(function.__globals__, sorted(globals_in(function.__code__) & function.__globals__.keys()), "")
             self._read(lambda: list(map(_cell_value, cells)), list(function.__code__.co_freevars))
             self._queue.extend((path, part) for part in (function.__defaults__, function.__kwdefaults__))
             self._some(vars(function), self._words & vars(function).keys(), f"{path}.")

@@ -81,3 +81,25 @@ def test_a_hugging_face_model_whose_checks_stand_aside_for_a_graph():
     for x in torch.randint(100, (7, 2, 8), device="cuda"):
         torch.testing.assert_close(step(x), model(input_ids=x).logits, rtol=1e-3, atol=1e-3)
     assert step.status.replays >= 3, step.status
+
+
+def test_a_hugging_face_model_trains_in_a_graph(notebook):
+    pytest.importorskip("transformers")
+    notebook.run(
+        """
+from transformers import GPT2Config, GPT2LMHeadModel
+model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=16, n_head=2, use_cache=False)).cuda().train()
+optimizer, x = torch.optim.AdamW(model.parameters(), 1e-2), torch.randint(100, (2, 8), device="cuda")
+@nbperf.graphed
+def step(x):
+    optimizer.zero_grad()
+    loss = model(input_ids=x, labels=x).loss
+    loss.backward()
+    optimizer.step()
+    return loss
+first = loss = step(x)
+for _ in range(11):
+    loss = step(x)
+"""
+    )
+    assert notebook["step"].status.replays >= 7 and notebook["loss"] < notebook["first"] - 1

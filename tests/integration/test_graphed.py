@@ -105,6 +105,8 @@ CHANGES = {
     "an item": ("config = {'loss': [1.0]}", "loss = loss * config['loss'][0]", "config['loss'][0] = {}"),
     "a layer's setting": ("", "", "model[1].momentum = {} / 50"),
     "a class's attribute": ("class Config: w = 1.0\nconfig = Config()", "loss = loss * config.w", "Config.w = {}"),
+    "a global by its text": ("", "loss = loss * globals()['weight']", "weight = {}"),
+    "a global in a lambda": ("", "loss = (lambda each: each * weight)(loss)", "weight = {}"),
     "a helper's global": ("def weigh(loss): return loss * weight", "loss = weigh(loss)", "weight = {}"),
     "a closure": (
         "def make(w):\n    def put(v):\n        nonlocal w; w = v\n    return put, lambda: w\nput, get = make(1.0)",
@@ -224,6 +226,21 @@ def test_nested_arguments_and_results_and_an_input_changed_in_place(both):
         "'logits'"
     )
     assert both(cells()[0] + step, loop).replays == 37
+
+
+def test_an_attribute_is_not_taken_for_the_variable_of_its_name(both):
+    setup, loop = cells(inside="loss = types.SimpleNamespace(loss=loss, i=1).loss", call="loss := step(x, y)")
+    assert both(setup + "loss = None", loop).replays == 37
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_attention_and_its_seed_on_the_host(both, graph_device, dropout):
+    needs_gpu(graph_device)
+    attend = (
+        f"q = model[0](x)[None, None]; loss = loss + F.scaled_dot_product_attention(q, q, q, None, {dropout}).mean()"
+    )
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+        assert both(*cells(inside=attend)).replays == 37
 
 
 def test_a_method_is_not_held_up_by_attributes_that_it_never_reads(both):
