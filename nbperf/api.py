@@ -76,14 +76,15 @@ def compile(
     backend: str | Callable[..., Any] = "inductor",
     fullgraph: bool = False,
     dynamic: bool | None = None,
+    options: dict[str, Any] | None = None,
 ) -> Model:
     """Compile a model in place, and return it. Its checkpoints keep their keys.
 
     Of a LightningModule, its inner networks are compiled; of a DeepChem model, the network that it wraps.
     """
     check_compile_options(mode or "default", backend)
-    options = {"mode": mode, "backend": backend, "fullgraph": fullgraph, "dynamic": dynamic}
-    compile_in_place(model, integrations.imported(), options)
+    arguments = {"mode": mode, "backend": backend, "fullgraph": fullgraph, "dynamic": dynamic, "options": options}
+    compile_in_place(model, integrations.imported(), arguments)
     return model
 
 

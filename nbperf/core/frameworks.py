@@ -83,9 +83,15 @@ def compile_call(model: str, module: Any, arguments: dict[str, object]) -> str:
     return f"import nbperf; nbperf.compile({', '.join(filter(None, [model, keywords(arguments)]))})"
 
 
+def _literal(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(each)}" for key, each in value.items()) + "}"
+    return json.dumps(value) if isinstance(value, str) else str(value)
+
+
 def keywords(arguments: dict[str, object]) -> str:
     """Keyword arguments as source code."""
-    return ", ".join(f"{name}={json.dumps(v) if isinstance(v, str) else v}" for name, v in arguments.items())
+    return ", ".join(f"{name}={_literal(value)}" for name, value in arguments.items())
 
 
 def subclasses(kind: type) -> set[type]:

@@ -1,4 +1,4 @@
-"""Whether a DataLoader can be given workers."""
+"""What a DataLoader is like: whether it can be given workers, and how its epochs end."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import multiprocessing
 import sys
 from typing import Any
 
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import BatchSampler, DataLoader, Subset
 
 
 def innermost_dataset(loader: DataLoader[Any]) -> object:
@@ -14,6 +14,16 @@ def innermost_dataset(loader: DataLoader[Any]) -> object:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     return dataset
+
+
+def short_batch(batches: object) -> int:
+    """The size of a batch sampler's last batch, if that is short. Otherwise 0."""
+    if not isinstance(batches, BatchSampler) or type(batches).__iter__ is not BatchSampler.__iter__:
+        return 0
+    try:
+        return 0 if batches.drop_last else len(batches.sampler) % batches.batch_size  # type: ignore[arg-type]
+    except (TypeError, NotImplementedError):  # A sampler need not know its length.
+        return 0
 
 
 def start_method(loader: DataLoader[Any]) -> str:

@@ -13,7 +13,7 @@ from torch.utils import data
 
 from nbperf._compat import compiler, dynamo, flags, graphs
 from nbperf.core import loaders, watch
-from nbperf.core.frameworks import compile_call
+from nbperf.core.frameworks import compile_call, keywords
 from nbperf.core.fusing import can_fuse
 from nbperf.core.usercode import is_user_file, locate
 from nbperf.tuning.edits import Keywords
@@ -61,8 +61,8 @@ def _step(**changes: Any) -> Callable[[Draft], object]:
     return lambda draft: setattr(draft, "step", dataclasses.replace(draft.step, **changes))
 
 
-def _keywords(filename: str, keywords: Keywords) -> Callable[[Draft], object]:
-    return lambda draft: draft.keywords.append((filename, keywords))
+def _keywords(filename: str, edit: Keywords) -> Callable[[Draft], object]:
+    return lambda draft: draft.keywords.append((filename, edit))
 
 
 def _trainer(case: Situation, values: dict[str, str]) -> Callable[[Draft], object]:
@@ -259,31 +259,48 @@ def graph(case: Situation) -> Iterator[Move]:
         yield Move(GRAPH, _step(graph=True), 0.95 if case.launch_bound else 0.05, needs=(FUSED,) * case.survey.scales)
 
 
+def _dynamic(case: Situation) -> dict[str, object]:
+    """Left to itself, torch answers one short batch with code for any size, which then runs the full batches too.
+
+    That code is slower, and in torch 2.11 it can fail on convolutions in ``channels_last``. A loop that cuts its own
+    batches may end on a short one as well.
+    """
+    if case.shapes_vary:
+        return {"dynamic": True}
+    cuts_its_own = case.loader is None and case.steps > 1 and case.convolutions
+    return {"dynamic": False} if case.has_short_batch or cuts_its_own else {}
+
+
 def compiling(case: Situation) -> Iterator[Move]:
     models, site = case.named_models, case.program.site
     if any(map(dynamo.is_compiled, case.models)) or case.device.type not in ("cpu", "cuda"):
         return
 
+    shapes = _dynamic(case)
+
+    def in_place(name: str, options: dict[str, object], cost: float, stake: float, **more: Any) -> Iterator[Move]:
+        calls = [compile_call(path, model, options | shapes) for path, model in models.items()]
+        if calls:
+            lines = _lines(*(each.removeprefix("import nbperf; ") for each in calls))
+            yield Move(name, lines, stake, slot=COMPILE, compiles=cost, **more)
+
     def in_mode(mode: str, cost: float, stake: float, **more: Any) -> Iterator[Move]:
-        options: dict[str, object] = {
-            **({"mode": mode} if mode else {}),
-            **({"dynamic": True} if case.shapes_vary else {}),
-        }
         name = COMPILE + f", {mode}" * bool(mode)
         if switch := case.switch("compile", mode or "default"):
             yield Move(name, _trainer(case, switch), stake, slot=COMPILE, compiles=cost, **more)
-        elif models:
-            lines = (
-                compile_call(name, model, options).removeprefix("import nbperf; ") for name, model in models.items()
-            )
-            yield Move(name, _lines(*lines), stake, slot=COMPILE, compiles=cost, **more)
+        else:
+            yield from in_place(name, {"mode": mode} if mode else {}, cost, stake, **more)
 
     yield from in_mode("", 1.0, 0.9)
     # A small model's loss is a real part of its step. One that computes its own has it compiled already.
     if site and site.backwards and not (site.hides_step or case.framework) and case.survey.layer_calls < 40:
-        yield Move(f"{COMPILE}, with the loss", _step(compiler="torch.compile"), 0.8, slot=COMPILE, compiles=1.0)
+        decorator = "torch.compile" + f"({keywords(shapes)})" * bool(shapes)
+        yield Move(f"{COMPILE}, with the loss", _step(compiler=decorator), 0.8, slot=COMPILE, compiles=1.0)
     if case.on_gpu and not case.shapes_vary:
         yield from in_mode("reduce-overhead", 0.7, 0.7, excludes=(GRAPH,))
+    # Inductor decides on padding by timing it unfused, and so leaves the product for a weight's gradient as it is.
+    if case.gpu and case.gpu.has_tensor_cores and case.has_odd_product and not case.framework:
+        yield from in_place(f"{COMPILE}, with padded products", {"options": {"force_shape_pad": True}}, 0.9, 0.6)
     if case.on_gpu and case.multiplies and "max-autotune-no-cudagraphs" in compiler.modes():
         yield from in_mode("max-autotune-no-cudagraphs", 10.0, 0.1, least_s=200.0)
 

@@ -13,11 +13,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from nbperf._compat import autograd, optim
 from nbperf._compat.dynamo import transparent
-from nbperf.core import closeness, watch
+from nbperf.core import closeness, loaders, watch
 from nbperf.core.steps import StepKind
 from nbperf.core.watch import Observer, Watcher
 
@@ -69,6 +69,7 @@ class Probe(Observer):
 
     Runs with the same ``seed`` get the same ones. ``in_process`` loads without workers, whose random numbers differ.
     With ``rounding``, every step sees the weights moved by new rounding errors of that precision, as casts move them.
+    With ``short_batch``, the last batch but one is as short as an epoch's last, which a few steps would not reach.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Probe(Observer):
         seed: int = 0,
         in_process: bool = False,
         rounding: str = "",
+        short_batch: bool = False,
     ) -> None:
         self.evidence = Evidence()
         self.watcher: Watcher
@@ -92,7 +94,7 @@ class Probe(Observer):
         self._scale: float | None = None
         self._first_scale = 0.0
         self._updated = False
-        self._rounding, self._roundings = rounding, 0
+        self._rounding, self._roundings, self._short_batch = rounding, 0, short_batch
 
     def install(self, watcher: Watcher) -> None:
         def noting(scale: Callable[..., Any]) -> Callable[..., Any]:
@@ -113,11 +115,21 @@ class Probe(Observer):
 
             return iterated
 
+        def shortening(iterate: Callable[..., Any]) -> Callable[..., Any]:
+            def iterated(batches: BatchSampler) -> Iterator[list[int]]:
+                size = loaders.short_batch(batches) or None
+                for index, batch in enumerate(iterate(batches)):
+                    yield batch[:size] if index == self._steps - 2 else batch
+
+            return iterated
+
         self.watcher, self._start = watcher, list(map(closeness.sample, self._weights))
         watcher.patches.wrap(torch.amp.GradScaler, "scale", noting)
         self._round_anew()
         if self._in_process:
             watcher.patches.wrap(DataLoader, "__iter__", alone)
+        if self._short_batch:
+            watcher.patches.wrap(BatchSampler, "__iter__", shortening)
 
     def _round_anew(self, last: bool = False) -> None:
         if self._rounding:

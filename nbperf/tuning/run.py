@@ -79,7 +79,8 @@ def _situation(whole: Workload, rehearsal: Rehearsal, repeater: Repeater, option
 def _expected_compile_s(case: Situation) -> float:
     """Cold, from compiles of ResNets, GPT-2 and small networks on an H100 and on two CPU cores."""
     layers = case.survey.layer_calls * (1.0 if case.survey.watcher.steps.kind else 0.5)
-    return 12 + 0.25 * layers if case.on_gpu else 20 + 0.25 * layers
+    shapes = 2 if case.has_short_batch and not case.shapes_vary else 1
+    return (12 if case.on_gpu else 20) + 0.25 * layers * shapes
 
 
 class _Tuning:
@@ -202,7 +203,7 @@ def tune(workload: Workload, options: Options, frameworks: Frameworks, progress:
         exits.callback(tuning.release)
         device: torch.device = rollback.rehearsal.watcher.discovery.device()
         try:
-            with hardware.preferring(device), compiler.Tracker(rollback.footprint, more_entries=8).active():
+            with hardware.preferring(device), compiler.Tracker(rollback.footprint, more_entries=16).active():
                 tuning.run()
         except (KeyboardInterrupt, SystemExit) as error:
             if not _is_interrupt(error):

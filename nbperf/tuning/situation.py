@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
+from nbperf.core import loaders
 from nbperf.core.frameworks import Framework
 from nbperf.core.gpus import Gpu
 from nbperf.core.reach import reach
@@ -20,6 +21,7 @@ from nbperf.tuning.program import Program
 from nbperf.tuning.survey import Survey
 
 _CLOSED = (nn.Module, Optimizer, DataLoader, Dataset, type)
+_LARGE_WEIGHT = 2**22
 _EXPRESSION = re.compile(r"[A-Za-z]\w*(\.[A-Za-z]\w*|\[\d+\]|\['\w+'\])*")
 
 
@@ -104,6 +106,18 @@ class Situation:
     def shapes_vary(self) -> bool:
         """By more than a short last batch."""
         return len(self.survey.shapes) > 2 * len(self.models)
+
+    @property
+    def has_short_batch(self) -> bool:
+        samplers = (self.loader.batch_sampler, self.loader.sampler) if self.loader is not None else ()
+        return any(map(loaders.short_batch, samplers))
+
+    @property
+    def has_odd_product(self) -> bool:
+        """Whether a large linear layer has a size that 16-bit products are slow on, as a vocabulary often is."""
+        layers = (layer for model in self.models for layer in model.modules() if isinstance(layer, nn.Linear))
+        sizes = ((layer.in_features, layer.out_features) for layer in layers)
+        return any((a % 8 or b % 8) and a * b >= _LARGE_WEIGHT for a, b in sizes)
 
     def share(self, activity: str) -> float:
         """Of the host's time in a step."""

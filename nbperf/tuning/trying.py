@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import statistics
 import time
@@ -91,6 +92,7 @@ class Workshop:
         fewest = _FEWEST_ON_GPU if case.device.type == graphs.DEVICE and case.step_s < 1 else _FEWEST_STEPS
         self._steps = max(fewest, min(_MOST_STEPS, int(0.01 * case.budget_s / case.step_s)))
         self._weights = list({id(each): each for model in case.models for each in model.parameters()}.values())
+        self._short_batch = case.has_short_batch
         #: The time so far in runs of the original that all trials share.
         self.judging_s = 0.0
 
@@ -107,7 +109,7 @@ class Workshop:
             alone = len(loader) < 8 * self._steps
         if loader is not None and loader.num_workers and loader.worker_init_fn is None:
             alone = any(not move.obstacle for move in moves.workers(self._case))  # They differ by the number too.
-        return Probe(self._weights, self._case.device, self._steps, seed, alone, rounding)
+        return Probe(self._weights, self._case.device, self._steps, seed, alone, rounding, self._short_batch)
 
     def _run_original(self, precision: str, seed: int) -> Evidence:
         probe = self._probe(seed, precision)
@@ -138,6 +140,10 @@ class Workshop:
 
     @functools.cached_property
     def judge(self) -> Judge:
+        if self._short_batch:
+            with contextlib.suppress(Exception):  # A loop that stops before its short batch need not cope with one.
+                return Judge(self._run_original, self._run_in_float64())
+            self._short_batch = False
         return Judge(self._run_original, self._run_in_float64())
 
     def race(self, old: Candidate, new: Candidate, left_s: float) -> Timing:

@@ -365,6 +365,65 @@ def test_compiling_the_model_and_the_loss(tune, notebook):
     assert "@torch.compile\ndef forward_pass(x, y):" in report.setup_code
 
 
+def fails_on_short_batches(case):
+    hook = "model.register_forward_hook(lambda module, x, y: y.view(8, 4))"
+    yield moves.Move("whole batches only", lambda draft: draft.setup.append(hook))
+
+
+@pytest.mark.parametrize("before", [(), (moves.slices,)], ids=["as written", "sliced"])
+def test_a_short_last_batch_is_checked_however_far_off(tune, before):
+    long = "loader = DataLoader(TensorDataset(images.repeat(201, 1, 1, 1), labels.repeat(201)), 8, shuffle=True)"
+    report = tune(LOOP, *before, fails_on_short_batches, moves.fused, extra=long)
+    status, why = statuses(report)["whole batches only"]
+    assert status == "failed" and "size 16" in why and len(report.moves) == 1 + len(before)
+
+
+def test_a_loop_that_never_reaches_its_short_batch_need_not_cope_with_it(tune):
+    cell = LOOP.replace("in loader", "in itertools.islice(loader, 12)").replace("model(x)", "model(x).view(8, 4)")
+    report = tune(cell, fails_on_short_batches, extra="import itertools")
+    assert report.moves == ("whole batches only",)
+
+
+def test_a_stream_of_unknown_length(tune):
+    stream = """
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self): return zip(images, labels)
+    loader = DataLoader(Stream(), 8)
+    """
+    assert tune(LOOP, moves.fused, extra=stream).moves == ("fused optimizer",)
+
+
+SLICING = "for start in range(0, 100, 8):\n    x, y = images[start:][:8].to(device), labels[start:][:8].to(device)\n"
+ODD = "model = nn.Sequential(nn.Flatten(), nn.Linear(108, 40001)).to(device)\n"
+
+
+@pytest.mark.parametrize(
+    ("cell", "extra", "name", "arguments"),
+    [
+        (LOOP, "", "compile", "dynamic=False)"),
+        (LOOP, "", "compile, with the loss", "@torch.compile(dynamic=False)"),
+        (LOOP, "loader = DataLoader(loader.dataset, 8, drop_last=True)", "compile", ""),
+        (SLICING + textwrap.indent(STEP, "    "), "", "compile", "dynamic=False)"),
+        (
+            STEP,
+            ODD + "optimizer = torch.optim.SGD(model.parameters())",
+            "compile, with padded products",
+            'pad": True})',
+        ),
+    ],
+    ids=["a short batch", "with the loss", "whole batches", "slices", "an odd size"],
+)
+def test_what_is_asked_of_the_compiler(tune, monkeypatch, cell, extra, name, arguments):
+    def one(case):
+        yield from (dataclasses.replace(move, compiles=0) for move in moves.compiling(case) if move.name == name)
+
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: real(*args, **kwargs | {"backend": "eager"}))
+    report = tune(cell, one, extra=extra)
+    assert report.moves == (name,) and arguments in report.setup_code, report
+    assert ("dynamic" in report.setup_code) == ("dynamic" in arguments)
+
+
 def test_checkpoints_are_not_written(tune, tmp_path):
     (tmp_path / "best.pt").write_text("precious")
     report = tune(STEP + "torch.save(model.state_dict(), 'best.pt')", moves.fused)
