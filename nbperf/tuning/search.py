@@ -65,6 +65,7 @@ class Search:
         self._deadline, self._compile_s, self._trial_s = deadline, compile_s, workshop.first_trial_s
         #: Moves that train the same and gained nothing yet.
         self._parked: list[Move] = []
+        self._graph_takes_compiled = True
         self._tried: set[tuple[str, ...]] = set()
         self._introduced: dict[str, Trial] = {}
         self._began = clock()
@@ -89,9 +90,12 @@ class Search:
 
     def _compile(self, move: Move) -> None:
         """A graph that gained nothing while the GPU was the limit may pay once that work is less."""
-        held = _names(self.best.candidate.moves)
-        graph = [each for each in self._parked if each.name == GRAPH and GRAPH not in move.excludes]
-        if GRAPH in move.excludes and (GRAPH in held or any(each.name == GRAPH for each in self._parked)):
+        graph = [each for each in self._parked if each.name == GRAPH and self._graph_takes_compiled]
+        if (
+            GRAPH in move.excludes
+            and self._graph_takes_compiled
+            and (graph or GRAPH in _names(self.best.candidate.moves))
+        ):
             return  # A graph of the whole step does all that the compiler's own would.
         began = self._clock()
         trial = self._add([move, *graph], expected_s=max(move.least_s, self._compile_s * move.compiles))
@@ -99,6 +103,9 @@ class Search:
             self._offered = {name: each for name, each in self._offered.items() if not each.compiles}
         if trial is not None and trial.status != "skipped" and move.compiles == 1:
             self._compile_s = max(0.5 * self._compile_s, self._clock() - began - self._trial_s)
+        if trial is not None and trial.status == "rejected" and GRAPH in trial.moves:
+            self._graph_takes_compiled = False
+            self._add([move], expected_s=0.3 * self._compile_s)
         if trial is not None and trial.status == "kept" and graph:
             self._drop(self._offered[GRAPH], expected_s=0.3 * self._compile_s)
 
@@ -110,6 +117,8 @@ class Search:
         chosen = {
             move.name: move for move in (*(each for each in self.best.candidate.moves if each.slot not in slots), *new)
         }
+        if not self._graph_takes_compiled:
+            chosen.pop(GRAPH, None)
         recipe = [chosen[name] for name in self._offered if name in chosen]
         untimed = any(move.untimed for move in new)
         return self._try(recipe, expected_s, lambda result: untimed or (result.ratio >= _WORTH and result.low > 1))

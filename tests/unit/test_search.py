@@ -84,6 +84,21 @@ def test_a_graph_that_pays_only_after_compiling_comes_back():
     assert not any("own graphs" in trial.added for trial in search.trials)
 
 
+@pytest.mark.parametrize(("host_s", "winner"), [(2, ["compile"]), (12, ["own graphs"])])
+def test_compiled_code_that_no_graph_takes_is_tried_without(host_s, winner):
+    class Apart(Machine):
+        def step_s(self, candidate):
+            own = OWN_GRAPHS in candidate.moves
+            return super().step_s(Candidate((Move(GRAPH), COMPILE)) if own else candidate)
+
+        def build(self, recipe):
+            if {COMPILE, Move(GRAPH)} <= set(recipe):
+                raise Rejected("it differs")
+            return super().build(recipe)
+
+    assert Apart(host_s, 10).search([Move(GRAPH), COMPILE, OWN_GRAPHS])[1] == winner
+
+
 def test_a_rejected_move_is_in_no_later_trial():
     search, winner = Machine(1, 10, rejects=[BF16]).search([TF32, BF16, LAYOUT, NOTHING])
     assert winner == ["tf32"] and [trial.status for trial in search.trials if "bf16" in trial.moves] == ["rejected"]
