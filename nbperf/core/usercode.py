@@ -112,7 +112,7 @@ def globals_in(code: CodeType) -> set[str]:
     """``names_in``, without those that are only ever attributes, as ``loss`` is in ``output.loss``."""
     used = (each for inner in nested_code(code) for each in dis.get_instructions(inner))
     names = {each.argval for each in used if each.opname.endswith(("_GLOBAL", "_GLOBALS", "_NAME"))}
-    return names_in(code) if names & _BY_TEXT else names
+    return names_in(code) if names & _BY_TEXT or "get_ipython" in code.co_names else names
 
 
 def file_label(filename: str, function: str = "") -> str:

@@ -107,6 +107,11 @@ CHANGES = {
     "a class's attribute": ("class Config: w = 1.0\nconfig = Config()", "loss = loss * config.w", "Config.w = {}"),
     "a global by its text": ("", "loss = loss * globals()['weight']", "weight = {}"),
     "a global in a lambda": ("", "loss = (lambda each: each * weight)(loss)", "weight = {}"),
+    "a global through the shell": (
+        "import IPython",
+        "loss = loss * IPython.get_ipython().user_ns['weight']",
+        "weight = {}",
+    ),
     "a helper's global": ("def weigh(loss): return loss * weight", "loss = weigh(loss)", "weight = {}"),
     "a closure": (
         "def make(w):\n    def put(v):\n        nonlocal w; w = v\n    return put, lambda: w\nput, get = make(1.0)",
