@@ -1,8 +1,10 @@
 """Loops of the kinds that public tutorials teach: adversarial, recurrent, reinforcement, fine-tuning and graph."""
 
+import multiprocessing.util
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -139,17 +141,24 @@ def test_watching_trains_as_without(notebook, prepare, kind, magic):
     assert report.steps == KINDS[kind][2] if magic == "profile_fit" else any(op.backward for op in report.ops)
 
 
+@pytest.fixture
+def temporary(monkeypatch):
+    """Not under tmp_path: loader workers put a socket here, and hang if its path is over 108 characters."""
+    multiprocessing.util.get_temp_dir()  # This process keeps that folder, so it must not be inside ours.
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        yield Path(folder)
+
+
 @pytest.mark.parametrize("magic", [QUICK_BENCH, "tune --budget 2"], ids=["compile_bench", "tune"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_trials_leave_nothing_behind(notebook, prepare, tmp_path, monkeypatch, kind, magic):
-    (tmp_path / "temporary").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+def test_trials_leave_nothing_behind(notebook, prepare, temporary, kind, magic):
     cell = prepare(kind)
     before, state = weights(notebook), process_state()
     report = notebook.magic(magic, cell)
     assert torch.equal(weights(notebook), before) and process_state() == state
     assert not notebook.shell.user_ns.get("memory") and not notebook.shell.user_ns.get("scores")
-    assert not list((tmp_path / "temporary").glob("tmp*")) and "deleting checkpoints" not in flat(report)
+    assert not list(temporary.glob("tmp*")) and "deleting checkpoints" not in flat(report)
     if report.kind == "tune":
         notebook.run(report.code)
     else:

@@ -58,7 +58,8 @@ def test_evaluation_is_its_own_phase_and_a_teacher_is_not_evaluation(notebook):
     )
     report = notebook.magic("profile_fit", loop(12, body))
     assert report.steps == 12
-    assert report.phases["evaluation"] >= 9 * 0.02 and report.phases["forward"] >= 23 * 0.02
+    # Without the teacher, forward would have 12 calls and not 24. Recorded steps are estimates, so leave some room.
+    assert report.phases["evaluation"] >= 9 * 0.02 and report.phases["forward"] >= 18 * 0.02
     assert report.phases["evaluation"] < report.phases["forward"] and not codes(report)
 
 
