@@ -13,6 +13,8 @@ from nbperf.fit.series import KEPT_APART, RECORDED, STEPS, Rows
 
 _FEWEST_CLEAN = 2
 _FEWEST_STEPS = 4
+#: A pause is this many times as long as the same phase in any other recorded step, and at least this many seconds.
+_PAUSE_RATIO, _PAUSE_S = 10, 0.05
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,21 @@ def _mean(rows: Rows) -> NDArray[np.float64]:
     return rate
 
 
+def _pauses(recorded: Rows, rate: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Seconds by phase that one recorded step spent on something rare, such as a checkpoint or a new epoch's workers.
+
+    A profiler slows all of its steps alike, so it cannot be the cause.
+    """
+    pauses = np.zeros(len(PHASES))
+    for phase in (DATA, OTHER) if len(recorded) > 1 else ():
+        times = recorded[:, phase] / recorded[:, STEPS]
+        second, longest = np.argsort(times)[-2:]
+        usual = max(times[second], rate[phase])
+        if times[longest] > max(_PAUSE_RATIO * usual, _PAUSE_S):
+            pauses[phase] = (times[longest] - usual) * recorded[longest, STEPS]
+    return pauses
+
+
 def charge(rows: Rows, outside: Sequence[float]) -> Charged:
     """Charge recorded steps at the rate of the others, and their excess to ``overhead``.
 
@@ -71,15 +88,17 @@ def charge(rows: Rows, outside: Sequence[float]) -> Charged:
     if rows[-1, STEPS] == 1 and not rows[-1, RECORDED]:
         # The last step ends at its update, since the lines after that cannot be told from the end of the run.
         rate[OTHER] = _mean(clean[:-1])[OTHER]
+    typical = np.median(clean / clean[:, [STEPS]], axis=0)
 
     def recharge(measured: NDArray[np.float64], steps: float, phases: list[int]) -> float:
-        due = rate[phases] * steps
+        # The rate includes other steps' pauses, so a phase is raised above what was measured only to the median.
+        due = np.minimum(rate[phases] * steps, np.maximum(measured[phases], typical[phases] * steps))
         due *= min(1.0, measured[phases].sum() / max(due.sum(), 1e-12))
         totals[phases] += due - measured[phases]
         return max(0.0, float(measured[phases].sum() - due.sum()))
 
     steps = float(recorded[:, STEPS].sum())
-    excess = recharge(recorded.sum(axis=0), steps, RECURRING)
+    excess = recharge(recorded[:, : len(PHASES)].sum(axis=0) - _pauses(recorded, rate), steps, RECURRING)
     totals[OVERHEAD] += excess
     first = recharge(rows[0], 1, [phase for phase in RECURRING if phase != DATA])
     profiling = 0.0 if not rows[0, RECORDED] else min(first, excess / steps) if steps else first

@@ -37,6 +37,34 @@ def test_the_last_step_lacks_the_lines_after_its_update_and_does_not_lower_their
     assert (rate[phases.FORWARD], rate[phases.OTHER]) == (1, 4)
 
 
+def totals_of(*steps):
+    totals = charging.charge(rows_of(*steps), [0.0] * 11).totals
+    return {phase: pytest.approx(seconds) for phase, seconds in zip(phases.PHASES, totals, strict=True) if seconds}
+
+
+@pytest.mark.parametrize("phase", ["data", "forward", "other"])
+def test_a_pause_in_one_unrecorded_step_is_not_charged_to_the_recorded_ones_too(phase):
+    usual = {"data": 1, "forward": 1, "backward": 2, "other": 1}
+    plain, slowed, paused = (False, usual), (True, usual | {"backward": 4}), (False, usual | {phase: 101})
+    expected = {name: 9 * seconds for name, seconds in usual.items()} | {"overhead": 8}
+    expected[phase] += 100
+    assert totals_of(slowed, plain, plain, slowed, slowed, slowed, paused, plain, plain) == expected
+
+
+@pytest.mark.parametrize("phase", ["data", "other"])
+def test_a_pause_in_one_recorded_step_is_the_runs_and_not_the_profilers(phase):
+    usual = {"data": 1, "forward": 1, "other": 1}
+    plain, slowed, paused = (False, usual), (True, usual | {"forward": 3}), (True, usual | {"forward": 3, phase: 101})
+    expected = dict.fromkeys(usual, 8) | {"overhead": 8, phase: 108}
+    assert totals_of(slowed, plain, plain, slowed, paused, slowed, plain, plain) == expected
+
+
+def test_a_phase_that_the_profiler_shortens_is_still_charged_at_its_rate():
+    """A slowed host has less of the GPU's work left to wait for."""
+    plain, slowed = (False, {"forward": 1, "gpu_wait": 3}), (True, {"forward": 5})
+    assert totals_of(slowed, plain, plain, slowed, slowed, plain) == {"forward": 6, "gpu_wait": 18, "overhead": 3}
+
+
 seconds = st.dictionaries(st.sampled_from(phases.PHASES), st.floats(0, 100))
 
 
