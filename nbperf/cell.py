@@ -10,7 +10,6 @@ import inspect
 import io
 import linecache
 import operator
-import sys
 import tokenize
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
@@ -20,6 +19,7 @@ from IPython.core.displaypub import CapturingDisplayPublisher
 from IPython.core.error import UsageError
 
 from nbperf._compat.patching import Patches
+from nbperf._compat.plots import scratch_figures
 from nbperf.core.usercode import names_in
 from nbperf.core.workload import Statement, Workload
 
@@ -46,16 +46,10 @@ def _refuse_nested_magics(tree: ast.AST) -> None:
 
 @contextlib.contextmanager
 def _muted(shell: Any) -> Iterator[None]:
-    """Drop displays, and close the figures that the inline backend would show when the cell ends."""
-    pyplot = sys.modules.get("matplotlib.pyplot")
-    figures = set(pyplot.get_fignums()) if pyplot else set()
-    try:
-        with Patches() as patches:
-            patches.set(shell, "display_pub", CapturingDisplayPublisher())
-            yield
-    finally:
-        for number in set(pyplot.get_fignums()) - figures if pyplot else ():
-            pyplot.close(number)  # type: ignore[union-attr]
+    """Drop displays, and the figures that the inline backend would show when the cell ends."""
+    with Patches() as patches, scratch_figures():
+        patches.set(shell, "display_pub", CapturingDisplayPublisher())
+        yield
 
 
 def _generated(shell: Any, body: str) -> Workload:

@@ -74,3 +74,14 @@ def test_an_interrupt_gives_the_report_and_stops_run_all(kernel):
     )
     assert [each["ename"] for each in of(messages, "error")] == ["KeyboardInterrupt"]
     assert "Interrupted" in of(messages, "display_data")[-1]["data"]["text/plain"]
+
+
+@pytest.mark.parametrize("magic", [QUICK_BENCH, "tune --budget 4"])
+def test_a_plot_is_drawn_once_and_shown_once(kernel, magic):
+    pytest.importorskip("matplotlib")
+    kernel("%matplotlib inline\nimport matplotlib.pyplot as plt")
+    setup = "axes = plt.gca()\noptimizer = torch.optim.SGD(model.parameters(), lr=0.01)"
+    messages = kernel(f"%%{magic} -q\n{setup}{STEP}plt.plot([0, loss.item()]);")
+    assert not of(messages, "error")
+    assert sum("image/png" in content["data"] for content in of(messages, "display_data")) == 1
+    assert of(kernel("len(axes.lines), plt.get_fignums()"), "execute_result")[0]["data"]["text/plain"] == "(1, [])"
