@@ -164,10 +164,13 @@ class Assembler:
                 "With so few steps, the phases include the profiler's overhead and the first step's warm-up. "
                 "Run ten steps or more for clean figures and the Python call tree."
             )
-        if not session.clock.sets_own_work_apart and session.clock.own_s > 0.05 * data.wall_s:
+        if session.clock.own_s > 0.05 * data.wall_s:
+            own = units.seconds(session.clock.own_s)
             yield (
-                f"The phases include {units.seconds(session.clock.own_s)} of nbperf's own bookkeeping, since the loop "
-                "makes many small calls."
+                f"The loop makes many small calls, and timing them slowed it. {own} of that counts as `overhead`. "
+                "The rest cannot be told from the calls, so a step is shorter without nbperf."
+                if session.clock.sets_own_work_apart
+                else f"The phases include {own} of nbperf's own bookkeeping, since the loop makes many small calls."
             )
         if session.cruise.unplaced_s > 0.01 * data.wall_s:
             pause = units.seconds(session.cruise.unplaced_s)

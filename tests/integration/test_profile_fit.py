@@ -44,6 +44,15 @@ def test_time_outside_the_model_is_neither_data_nor_forward(notebook):
     assert slowest[:2] == [8, "    time.sleep(0.05)"]
 
 
+@pytest.mark.parametrize(
+    ("work", "noted"), [("for _ in range(100 + i % 7): same(x)", True), ("time.sleep(0.03)", False)]
+)
+def test_a_loop_that_the_clock_itself_slows_gets_a_note(notebook, work, noted):
+    notebook.run(MLP + "same = nn.Identity()")
+    report = notebook.magic("profile_fit", loop(600 if noted else 20, work + STEP))
+    assert any("many small calls" in note for note in report.notes) is noted
+
+
 def test_evaluation_is_its_own_phase_and_a_teacher_is_not_evaluation(notebook):
     notebook.run(
         MLP
