@@ -166,12 +166,13 @@ class Assembler:
             )
         if session.clock.own_s > 0.05 * data.wall_s:
             own = units.seconds(session.clock.own_s)
-            yield (
-                f"The loop makes many small calls, and timing them slowed it. {own} of that counts as `overhead`. "
-                "The rest cannot be told from the calls, so a step is shorter without nbperf."
-                if session.clock.sets_own_work_apart
-                else f"The phases include {own} of nbperf's own bookkeeping, since the loop makes many small calls."
-            )
+            if not session.clock.sets_own_work_apart:
+                yield f"The phases include {own} of nbperf's own bookkeeping, since the loop makes many small calls."
+            elif session.clock.own_s > 0.1:  # In a toy fit a few milliseconds are a large share, and worth no note.
+                yield (
+                    f"The loop makes many small calls, and timing them slowed it. {own} of that counts as `overhead`. "
+                    "The rest is mixed into the other phases, so a step is shorter without nbperf."
+                )
         if session.cruise.unplaced_s > 0.01 * data.wall_s:
             pause = units.seconds(session.cruise.unplaced_s)
             yield (

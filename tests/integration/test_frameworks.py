@@ -118,8 +118,9 @@ def test_profile_fit_trains_exactly_as_without_it(notebook, name):
     assert report.steps == 24 and list(report.recorded_steps)[:1] == [5] and report._data.python is not None
     assert min(report.phases[phase] for phase in ("data", "forward", "backward", "optimizer")) > 0
     assert (report.phases["evaluation"] > 0) == (name in ("lightning", "huggingface"))
-    assert report.to_dict()["data"]["samples_per_step"] == 4 and "eval-with-grad" not in codes(report)
-    assert [note for note in report.notes if "many small calls" not in note] == []  # That one depends on timing.
+    assert (
+        report.to_dict()["data"]["samples_per_step"] == 4 and not report.notes and "eval-with-grad" not in codes(report)
+    )
 
 
 @each_framework

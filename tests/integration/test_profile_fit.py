@@ -49,7 +49,7 @@ def test_time_outside_the_model_is_neither_data_nor_forward(notebook):
 )
 def test_a_loop_that_the_clock_itself_slows_gets_a_note(notebook, work, noted):
     notebook.run(MLP + "same = nn.Identity()")
-    report = notebook.magic("profile_fit", loop(600 if noted else 20, work + STEP))
+    report = notebook.magic("profile_fit", loop(1000 if noted else 20, work + STEP))
     assert any("many small calls" in note for note in report.notes) is noted
 
 
