@@ -30,8 +30,9 @@ folder = options.keep or Path(tempfile.mkdtemp())
 
 
 def steady_s(step):
-    run(repeated(step, 3))
-    return statistics.median(run(repeated(step, 6)) / 6 for _ in range(3))
+    """From blocks so long that starting a cell and filling the GPU's queue count for nothing."""
+    steps = max(6, round(0.6 / (run(repeated(step, 3)) / 3)))
+    return statistics.median(run(repeated(step, steps)) / steps for _ in range(3))
 
 
 def measure(name, stage):

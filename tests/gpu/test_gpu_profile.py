@@ -57,6 +57,12 @@ def test_a_small_model_is_launch_bound(notebook):
     assert codes(report) == ["host-bound"] and report.headline.startswith("Bound by the host")
 
 
+def test_many_small_calls_keep_the_bookkeeping_in_the_phases_and_say_so(notebook):
+    notebook.run(ON_GPU + "same = nn.Identity()")
+    report = notebook.magic("profile_fit", loop(1000, "for _ in range(100 + i % 7): same(x)" + STEP))
+    assert "of nbperf's own bookkeeping" in flat(report)
+
+
 @pytest.mark.parametrize(("pin", "code"), [("", "unpinned-copy"), (".pin_memory()", "blocking-copy")])
 def test_slow_copies(notebook, tmp_path, pin, code):
     notebook.run(ON_GPU + f"host = torch.ones(2**24){pin}")

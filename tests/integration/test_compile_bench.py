@@ -13,6 +13,7 @@ from support import MLP, QUICK_BENCH, STEP, codes, finding, flat, loop
 from torch._inductor import exc
 
 import nbperf
+from nbperf._compat import compiler
 from nbperf.core.memory import peak_memory
 
 P100 = types.SimpleNamespace(name="P100", major=6, minor=0)
@@ -105,6 +106,24 @@ def test_a_failing_variant_leaves_the_eager_time():
     assert (
         report.variants["default"].status == "failed" and "out of memory" in finding(report, "compile-failed").message
     )
+
+
+@pytest.mark.skipif("lite" not in compiler.modes(), reason="this torch has no lite mode")
+def test_the_fix_for_torchs_layout_fault_lets_lite_run(graph_device, monkeypatch):
+    monkeypatch.setattr(torch._inductor.config, "layout_optimization", True)
+    layers = torch.nn.Conv2d(128, 128, 3), torch.nn.BatchNorm2d(128), torch.nn.ReLU(), torch.nn.AdaptiveAvgPool2d(1)
+    model, x = torch.nn.Sequential(*layers).to(graph_device), torch.randn(2, 128, 6, 6, device=graph_device)
+
+    def bench():
+        return nbperf.compile_bench(lambda: model(x).square().sum().backward(), mode="lite", budget=0.1)
+
+    report = bench()
+    if report.variants["lite"].status == "ok":
+        pytest.skip("this torch does not have the fault")
+    fault = finding(report, "compile-failed")
+    assert "fault in torch" in fault.message and "batch_norm" in fault.message
+    exec(fault.fix)
+    assert bench().variants["lite"].status == "ok"
 
 
 def test_a_missing_cpp_compiler_is_said_in_a_line(tmp_path):
