@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 
@@ -24,9 +26,15 @@ def generators() -> tuple[torch.Generator, ...]:
 SYNCHRONIZE = (torch._C, "_cuda_synchronize")
 
 
-def wait_for(stream: torch.cuda.Stream) -> None:
-    """``stream.synchronize()``, past any wrapper on it."""
-    torch._C._CudaStreamBase.synchronize(stream)
+@functools.lru_cache(maxsize=16)
+def _stream(stream_id: int, device_index: int, device_type: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(stream_id=stream_id, device_index=device_index, device_type=device_type)
+
+
+def wait_for_current_stream(device: torch.device) -> None:
+    """``current_stream(device).synchronize()``, past any wrapper on it, and without building the stream each time."""
+    index = torch._C._cuda_getDevice() if device.index is None else device.index
+    torch._C._CudaStreamBase.synchronize(_stream(*torch._C._cuda_getCurrentStream(index)))
 
 
 def allocated(index: int) -> int:

@@ -23,6 +23,7 @@ import torch
 from nbperf._compat.patching import Patches
 from nbperf.core.frameworks import Frameworks
 from nbperf.core.interrupts import deferred
+from nbperf.core.usercode import frames
 from nbperf.core.workload import Workload
 
 _CHECKPOINT = re.compile(r"\.(pt|pth|ckpt|bin|safetensors|pkl|pickle|joblib|tar|npz|h5|onnx)$|checkpoint|ckpt", re.I)
@@ -53,6 +54,14 @@ _SUSPENDED = (
 
 def _path(file: object) -> str | None:
     return os.path.realpath(os.fsdecode(file)) if isinstance(file, (str, bytes, os.PathLike)) else None
+
+
+def _called_by_compiler() -> bool:
+    """Kernels are tuned at their first launch, after the compile, and the choice goes into a cache of any name."""
+    modules = (str(frame.f_globals.get("__name__")) for frame in frames(sys._getframe()))
+    passing_on = {"nbperf", *sys.stdlib_module_names}
+    caller = next((name for name in modules if name.partition(".")[0] not in passing_on), "")
+    return caller.startswith(("torch._inductor.", "triton."))
 
 
 def _files_in(path: str) -> Iterator[str]:
@@ -154,6 +163,7 @@ class Quarantine:
             and not self.compiling
             and not _CACHES.search(path)
             and threading.get_ident() == self._thread
+            and not _called_by_compiler()
         )
 
     def _is_protected(self, file: object) -> bool:

@@ -16,6 +16,7 @@ from nbperf.core.frameworks import Frameworks
 from nbperf.core.quarantine import Quarantine
 from nbperf.core.rehearsal import Rehearsal, StepLimit
 from nbperf.core.snapshot import Snapshot
+from nbperf.core.timer import Timer
 from nbperf.core.watch import Observer, Watcher
 from nbperf.core.workload import Workload
 
@@ -36,22 +37,20 @@ class Outcome:
 
 
 class _Stopwatch(Observer):
-    """Synchronises at two boundaries only: between them the host runs ahead of the GPU, as it does in training."""
+    """Acts at two boundaries only: between them the host runs ahead of the GPU, as it does in training."""
 
-    def __init__(self, first: int, last: int | None, limit: StepLimit | None, patient: bool) -> None:
+    def __init__(self, timer: Timer, first: int, last: int | None, limit: StepLimit | None, patient: bool) -> None:
         self.watcher: Watcher
         self.step_s: float | None = None
         self._first, self._last, self._limit, self._patient = first, last, limit, patient
-        self._began = 0.0
+        self._timer = timer
 
     def boundary(self, done: int) -> None:
         steps = self.watcher.steps
         if done == self._first:
-            hardware.synchronize()
-            self._began = time.perf_counter()
+            self._timer.start()
         if self._limit.reached(steps) if self._limit else done == self._last and (steps.settled or not self._patient):
-            hardware.synchronize()
-            self.step_s = (time.perf_counter() - self._began) / (done - self._first) if done > self._first else None
+            self.step_s = self._timer.stop() / (done - self._first) if done > self._first else None
             self.watcher.stop()
 
 
@@ -62,6 +61,7 @@ class Repeater:
         self._frameworks, self._quarantine = frameworks, quarantine
         self._workload, self._discovery = rehearsal.workload, rehearsal.watcher.discovery
         self._rehearsal, self._restore = rehearsal, rehearsal.snapshot.restore
+        self._timer = Timer(self._discovery.device())
         self._patient = rehearsal.watcher.steps.settled
         self._rebound = rehearsal.snapshot.rebound_names()
         #: The boundary at which a run's clock starts, and that at which it is stopped, where it is.
@@ -108,7 +108,7 @@ class Repeater:
         if afresh:
             self._restore()
         self._workload.namespace.update(self._rebound)
-        stopwatch = _Stopwatch(self.first_step, last or self.last_step, limit, self._patient)
+        stopwatch = _Stopwatch(self._timer, self.first_step, last or self.last_step, limit, self._patient)
         watcher = Watcher(self._workload, stopwatch, frameworks=self._frameworks, discovery=self._discovery)
         stopwatch.watcher = watcher
         with self.shielded(), variant(watcher) as run, watcher:
@@ -187,10 +187,8 @@ class Repeater:
         with self.shielded(), variant(None) as run:
             if afresh:
                 run()
-            hardware.synchronize()
-            began = time.perf_counter()
+            self._timer.start()
             for _ in range(runs):
                 namespace.update(self._rebound)
                 run()
-            hardware.synchronize()
-            return (time.perf_counter() - began) / runs / self.steps
+            return self._timer.stop() / runs / self.steps

@@ -53,7 +53,7 @@ def drain(watcher: Watcher, device: torch.device, call: str) -> None:
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
         depth = watcher.enter(GPU_WAIT, call)
         try:
-            cuda.wait_for(torch.cuda.current_stream(device))
+            cuda.wait_for_current_stream(device)
         finally:
             watcher.leave(depth)
 
@@ -73,6 +73,8 @@ def _reading(watcher: Watcher, name: str, original: Any) -> Callable[..., Any]:
 def _moving(watcher: Watcher, name: str, original: Any) -> Callable[..., Any]:
     @untraced
     def move(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args and type(args[0]) is torch.device and args[0] == tensor.device:  # As in clipping, for every gradient.
+            return original(tensor, *args, **kwargs)
         target = _target(name, args, kwargs)
         if target is None or {tensor.device.type, target.type} != {"cpu", "cuda"}:
             return original(tensor, *args, **kwargs)

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from support import MLP, QUICK_BENCH, ROOT, STEP, finding, flat, loop
 import nbperf
 from nbperf.core import hardware
 from nbperf.core.snapshot import Snapshot
+from nbperf.core.timer import Timer
 from nbperf.core.workload import Workload
 
 ON_GPU = MLP.replace("optimizer =", "model.cuda()\noptimizer =") + "x, y = x.cuda(), y.cuda()\n"
@@ -30,6 +32,46 @@ def test_queued_gpu_work_is_inside_the_timed_region():
     model, x = torch.nn.Linear(4, 4).cuda(), torch.ones(4, device="cuda")
     report = nbperf.compile_bench(lambda: (model(x), torch.cuda._sleep(100_000_000)), backend="eager", budget=1)
     assert min(variant.median_s for variant in report.variants.values()) > 0.03
+
+
+def timed_spins(timer, backlog, step):
+    """What the timer gives for two steps behind a backlog, in spins of 100 million cycles."""
+    seconds = []
+    for before, work in ((None, lambda: torch.cuda._sleep(100_000_000)), (backlog, step)):
+        torch.cuda.synchronize()
+        if before:
+            before()
+        timer.start()
+        work(), work()
+        seconds.append(timer.stop())
+    return 2 * seconds[1] / seconds[0]
+
+
+def test_the_gpu_does_not_idle_while_the_first_timed_step_is_prepared():
+    def step():
+        time.sleep(0.02)
+        torch.cuda._sleep(100_000_000)
+
+    assert timed_spins(Timer(torch.device("cuda")), step, step) == pytest.approx(2, abs=0.15)
+
+
+def test_a_backlog_on_the_gpu_hides_none_of_the_hosts_time():
+    timer = Timer(torch.device("cuda"))
+    torch.cuda._sleep(100_000_000)
+    timer.start()
+    time.sleep(0.1)
+    assert timer.stop() >= 0.1
+
+
+def test_work_on_another_stream_is_timed_without_its_backlog():
+    timer, side = Timer(torch.device("cuda")), torch.cuda.Stream()
+
+    def step():
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(100_000_000)
+
+    first, second = (timed_spins(timer, step, step) for _ in range(2))
+    assert first > 2.5 and second == pytest.approx(2, abs=0.15)
 
 
 def test_an_output_that_a_cuda_graph_overwrites_gets_the_advice_to_clone(notebook):

@@ -188,6 +188,13 @@ with open("log.txt", "a") as log: log.write("step")
     assert notebook["save"] is torch.save
 
 
+def test_what_the_compiler_writes_after_compiling_is_not_the_cells(notebook):
+    notebook.run(MLP + "import pathlib\nfrom torch._inductor.codecache import write_atomic")
+    cell = STEP + "write_atomic('kernel.best_config', '{}')\npathlib.Path('log.txt').write_text('step');"
+    (note,) = (note for note in notebook.magic(QUICK_BENCH, cell).notes if "for writing" in note)
+    assert "log.txt" in note and "best_config" not in note and ".tmp" not in note
+
+
 @pytest.mark.parametrize(
     "after",
     [
