@@ -136,7 +136,7 @@ def overflowed_step(name, report, tuned):
         return
     names = tuned.names
     step, scaler, weights = names["train_step"], names["scaler"], list(names["model"].parameters())
-    x, y = (each.cuda() for each in next(iter(names["loader"])))
+    x, y = (each.to(weights[0].device) for each in next(iter(names["loader"])))
     before, scale, replays = [each.clone() for each in weights], scaler.get_scale(), step.status.replays
     kept = Flags()
     tuned.flags.restore()
@@ -177,6 +177,8 @@ def whole_loop(name, report):
         "within twice the spread",
         within,
     )
+    if options.gpu == "T4":  # Before the timing, by whose end the scheduler has left a rate too small to move a weight.
+        overflowed_step(name, report, tuned)
     slow, fast = (seconds / len(rates) for seconds in medians({"original": original, "tuned": tuned}, 1))
     value = f"{slow / fast:.2f}x ({1e3 * slow:.2f} to {1e3 * fast:.2f} ms a step; it stated {report.speedup:.2f}x)"
     result(
@@ -185,8 +187,6 @@ def whole_loop(name, report):
         "3.5x" if ON_GPU else "no slower",
         slow / fast >= (3.5 if ON_GPU else 1) or not (ON_GPU or report.moves),
     )
-    if options.gpu == "T4":
-        overflowed_step(name, report, tuned)
 
 
 if options.stage:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -110,14 +111,15 @@ def autocast(case: Situation) -> Iterator[Move]:
     dtype = "bfloat16" if case.gpu is None or case.gpu.takes("bfloat16") else "float16"
     name, site, extra = f"{dtype} autocast", case.program.site, _cudnn_benchmark(case)
     context = f'"{case.device.type}", dtype=torch.{dtype}'
+    lowering = functools.partial(Move, stake=0.55, precision=dtype, untimed=case.other_card)
     if switch := case.switch("precision", dtype):
-        yield Move(name, _all(extra, _trainer(case, switch)), 0.55, dtype)
+        yield lowering(name, _all(extra, _trainer(case, switch)))
     elif site is None:
         yield Move(name, obstacle="the step is not written in the notebook")
     elif dtype == "bfloat16" or not site.backwards:
         # Around a whole step, cached casts of the weights would outlive their update.
         context += ", cache_enabled=False" * (site.hides_step or site.hides_loop)
-        yield Move(name, _all(extra, _step(autocast=context)), 0.55, dtype)
+        yield lowering(name, _all(extra, _step(autocast=context)))
     else:
         scaler, move = fresh_name("scaler", case.program.fresh_names()), None
         for scale in reversed(_SCALES):
@@ -125,9 +127,7 @@ def autocast(case: Situation) -> Iterator[Move]:
             setup = _lines(f'{scaler} = torch.amp.GradScaler("{case.device.type}"{start})')
             # Only a fused optimizer skips an overflowed step without asking the host.
             apply = _all(extra, setup, _step(autocast=context, scaler=scaler))
-            move = Move(
-                f"{name} with loss scaling", apply, 0.55, dtype, needs=(FUSED,), fallback=move, scales_loss=True
-            )
+            move = lowering(f"{name} with loss scaling", apply, needs=(FUSED,), fallback=move, scales_loss=True)
         yield from filter(None, [move])
 
 
@@ -358,7 +358,7 @@ def offered(case: Situation) -> list[Move]:
     for move in (move for offer in MOVES for move in offer(case)):
         try:
             if move.obstacle or write(case, [move]) != case.program.unchanged:
-                found.append(dataclasses.replace(move, untimed=case.other_card and "autocast" in move.name))
+                found.append(move)
         except Unfit as why:
             found.append(dataclasses.replace(move, obstacle=str(why)))
     return found

@@ -21,6 +21,7 @@ from nbperf.tuning.trying import Rejected, Workshop
 
 #: A move must gain this much to be worth its line of code.
 _WORTH = 1.01
+_AND = " + "
 
 
 @dataclass
@@ -211,11 +212,22 @@ class Search:
             self._parked += (move for move in new if not move.compiles)
         if not new and trial.status == "kept":
             self._parked += (self._offered[name] for name in trial.dropped)
+            self._forget_gain(trial.dropped[0])
         elif not new:
             self.gains[trial.dropped[0]] = Gain(trial.dropped[0], 1 / result.ratio, (1 / result.high, 1 / result.low))
         elif trial.status == "kept":
             # A move that replaces another has that one's gain too.
             before = next((self.gains[name] for name in trial.dropped if name in self.gains), Gain("", 1.0, (1.0, 1.0)))
             low, high = before.speedup_interval
-            gain = Gain(" + ".join(trial.added), before.speedup * result.ratio, (low * result.low, high * result.high))
+            gain = Gain(_AND.join(trial.added), before.speedup * result.ratio, (low * result.low, high * result.high))
             self.gains.update(dict.fromkeys(trial.added, gain))
+
+    def _forget_gain(self, name: str) -> None:
+        """The move adds nothing, so what it gained together with others is theirs."""
+        self.gains = {
+            key: Gain(
+                _AND.join(each for each in gain.move.split(_AND) if each != name), gain.speedup, gain.speedup_interval
+            )
+            for key, gain in self.gains.items()
+            if key != name
+        }

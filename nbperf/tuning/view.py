@@ -81,9 +81,12 @@ def _change(trial: Trial) -> str:
 
 
 def _result(trial: Trial) -> str:
+    slower = trial.speedup_interval is not None and stats.verdict(*trial.speedup_interval) == "slower"
     if not trial.added and trial.speedup:
-        return "dropped: it adds nothing" if trial.status == "kept" else "it is needed"
-    if trial.status == "no gain" and trial.speedup_interval and stats.verdict(*trial.speedup_interval) == "slower":
+        if trial.status == "kept":
+            return "dropped: it adds nothing"
+        return "it is needed" if slower else "stays: too noisy to tell"
+    if trial.status == "no gain" and slower:
         return "slower"
     return trial.status + f": {trial.reason}" * bool(trial.reason)
 

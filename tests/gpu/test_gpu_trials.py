@@ -37,6 +37,7 @@ def test_queued_gpu_work_is_inside_the_timed_region():
 def timed_spins(timer, backlog, step):
     """What the timer gives for two steps behind a backlog, in spins of 100 million cycles."""
     seconds = []
+    torch.cuda._sleep(100_000_000)  # The first spin loads its kernel, and wakes the card.
     for before, work in ((None, lambda: torch.cuda._sleep(100_000_000)), (backlog, step)):
         torch.cuda.synchronize()
         if before:

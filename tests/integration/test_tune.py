@@ -241,6 +241,19 @@ def test_the_loss_scale_is_lowered_until_no_step_is_lost(tune):
     assert "init_scale=1024" in report.setup_code, report
 
 
+@pytest.mark.parametrize("factor", [1, 100], ids=["the first scale", "a lowered scale"])
+def test_another_cards_float16_stays_though_it_is_slower_here(tune, monkeypatch, factor):
+    def race(self, old, new, left_s):
+        before, after = (1.0 + any(move.scales_loss for move in each.moves) for each in (old, new))
+        return trying.Timing(((before,), (after,)), stats.Speedup(*[before / after] * 3))
+
+    real = run._situation
+    monkeypatch.setattr(run, "_situation", lambda *args: dataclasses.replace(real(*args), other_card=True))
+    monkeypatch.setattr(trying.Workshop, "race", race)
+    report = tune(STEP.replace("loss = ", f"loss = {factor} * "), moves.autocast, moves.fused, card="T4")
+    assert "float16 autocast with loss scaling" in report.moves and ("init_scale" in report.code) is (factor > 1)
+
+
 def test_a_model_that_overflows_in_float16(tune):
     report = tune(STEP, moves.autocast, card="T4", extra="x = x * 1e6")
     status, why = statuses(report)["float16 autocast with loss scaling"]

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 
 import pytest
+import torch
 
-from nbperf.core import stats
+from nbperf.core import hardware, stats
 from nbperf.core.progress import silent
+from nbperf.tuning.data import Trial, TuneData
 from nbperf.tuning.moves import GRAPH, Move
+from nbperf.tuning.report import TuneReport
 from nbperf.tuning.search import Search
 from nbperf.tuning.trying import Rejected, Timing
 
@@ -76,6 +79,24 @@ def test_moves_that_only_pay_together_are_found_and_those_that_add_nothing_are_d
     search, winner = Machine(host_s=8, gpu_s=8).search([TF32, BF16, LAYOUT, NOTHING, Move(GRAPH, stake=0.9)])
     assert winner == ["bf16", "layout", GRAPH]
     assert [search.gains[name].speedup for name in winner] == pytest.approx([6, 1.5, 6])
+
+
+def test_a_gain_names_no_move_that_was_dropped():
+    class Slow(Machine):
+        def race(self, old, new, left_s):
+            self.now += 5
+            return super().race(old, new, left_s)
+
+    # All three come in together, and the budget ends after the first has gone again.
+    search, winner = Slow(8, 8).search([NOTHING, BF16, Move(GRAPH, stake=0.9)], deadline=41)
+    assert winner == ["bf16", GRAPH] and {search.gains[name].move for name in winner} == {f"bf16 + {GRAPH}"}
+
+
+@pytest.mark.parametrize(("high", "said"), [(0.9, "it is needed"), (1.2, "stays: too noisy to tell")])
+def test_a_move_is_called_needed_only_on_a_clear_loss_without_it(high, said):
+    trial = Trial((), (), ("bf16",), "no gain", speedup=0.85, speedup_interval=(0.8, high))
+    data = TuneData("", "", "", (trial,), 1.0, "finished", 10.0, 1.0)
+    assert said in str(TuneReport(data, (), hardware.environment(torch.device("cpu")), ()))
 
 
 def test_a_graph_that_pays_only_after_compiling_comes_back():
