@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 from harness import finish, result
 
 import traces  # isort: skip
@@ -49,16 +50,21 @@ def against_json(name, path):
     result(f"{name}, time", f"{ours_s:.2f} s against {json_s:.2f} s, {ours_s / json_s:.2f}x", "1x", ours_s < json_s)
     figures = f"{ours / 1e6:.0f} MB against {parsed / 1e6:.0f} MB, {ours / parsed:.2f}x"
     result(f"{name}, memory", figures, "0.5x", ours <= 0.5 * parsed)
-    return ours_s, ours
 
 
 def size(folder):
-    path = folder / "trace.json"
-    write_trace(path, 50e6)
-    small = measure("nbperf", path)
-    write_trace(path, 500e6)
-    for what, large, little in zip(("time", "memory"), against_json("500 MB", path), small, strict=True):
-        result(f"500 MB against 50 MB, {what}", f"{large / little:.1f}x", "12x", large / little <= 12)
+    """A large load takes turns with ten small ones, which take as long together, so that drift cancels."""
+    small, large = folder / "small.json", folder / "large.json"
+    write_trace(small, 50e6)
+    write_trace(large, 500e6)
+    against_json("500 MB", large)
+    rounds = []
+    for _ in range(7):
+        loads = [measure("nbperf", path, 1) for path in [small] * 5 + [large] + [small] * 5]
+        rounds.append(np.divide(loads.pop(5), np.mean(loads, axis=0)))
+    for what, ratios in zip(("time", "memory"), np.transpose(rounds), strict=True):
+        figures = f"{np.median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f})"
+        result(f"500 MB against 50 MB, {what}", figures, "12x", np.median(ratios) <= 12)
 
 
 def real(folder):

@@ -8,12 +8,14 @@ Allow half an hour, since max-autotune compiles hundreds of kernels one after th
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import torch
 from harness import finish, magic, repeated, result, run, workload
 
 import nbperf
@@ -27,6 +29,9 @@ parser.add_argument("--keep", type=Path, help="A folder for the times and report
 parser.add_argument("--stage", choices=[*MODES, "magic", "compare"], help="Only that, in this process. Needs --keep.")
 options = parser.parse_args()
 folder = options.keep or Path(tempfile.mkdtemp())
+# torch 2.11's compile workers use its own assembler and the main process Triton's, so each misses the other's cache.
+if (assembler := Path(torch.__file__).with_name("bin") / "ptxas").exists():
+    os.environ.setdefault("TRITON_PTXAS_PATH", str(assembler))
 
 
 def steady_s(step):
