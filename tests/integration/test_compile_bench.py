@@ -109,8 +109,7 @@ def test_a_failing_variant_leaves_the_eager_time():
 
 
 @pytest.mark.skipif("lite" not in compiler.modes(), reason="this torch has no lite mode")
-def test_the_fix_for_torchs_layout_fault_lets_lite_run(graph_device, monkeypatch):
-    monkeypatch.setattr(torch._inductor.config, "layout_optimization", True)
+def test_the_fix_for_torchs_layout_fault_lets_lite_run(graph_device):
     layers = torch.nn.Conv2d(128, 128, 3), torch.nn.BatchNorm2d(128), torch.nn.ReLU(), torch.nn.AdaptiveAvgPool2d(1)
     model, x = torch.nn.Sequential(*layers).to(graph_device), torch.randn(2, 128, 6, 6, device=graph_device)
 
@@ -122,8 +121,11 @@ def test_the_fix_for_torchs_layout_fault_lets_lite_run(graph_device, monkeypatch
         pytest.skip("this torch does not have the fault")
     fault = finding(report, "compile-failed")
     assert "fault in torch" in fault.message and "batch_norm" in fault.message
-    exec(fault.fix)
-    assert bench().variants["lite"].status == "ok"
+    try:
+        exec(fault.fix)
+        assert bench().variants["lite"].status == "ok"
+    finally:  # Not by monkeypatch, whose undoing removes the setting from torch's config.
+        torch._inductor.config.layout_optimization = True
 
 
 def test_a_missing_cpp_compiler_is_said_in_a_line(tmp_path):
