@@ -18,7 +18,7 @@ _MOST_BREAK_CAUSES = 6
 _SMALL_STEP_S = 2e-3
 #: Inductor moves images to channels-last, and then misjudges the result of an operator that it leaves to torch.
 _WRONG_LAYOUT = re.compile(
-    r"stride \d+==\d+ at dim=.*Error in op: torch\.ops\.aten\.\w*(conv|_norm|pool|upsample)", re.S
+    r"stride \d+==\d+ at dim=.*Error in op: torch\.ops\.aten\.(\w*(?:conv|_norm|pool|upsample)\w*)", re.S
 )
 #: A pattern in Dynamo's account or the source line, the cause in plain words, and the fix.
 _BREAKS = (
@@ -100,11 +100,10 @@ def failed(bench: Bench) -> Iterator[Finding]:
             yield Finding("cudagraph-overwrite", message, where, "out = model(x).clone()")
         elif "OutOfMemoryError" in failure.kinds:
             yield Finding("compile-failed", f"{_names(names)} ran out of memory.", fix="# Try a smaller batch.")
-        elif _WRONG_LAYOUT.search(failure.text):
-            operator = re.findall(r"torch\.ops\.aten\.(\w+)", failure.text)[0]
+        elif wrong_layout := _WRONG_LAYOUT.search(failure.text):
             message = (
                 f"{_names(names)} failed on a fault in torch, not in the model: the compiler expected the result of "
-                f"`{operator}` in another memory layout."
+                f"`{wrong_layout[1]}` in another memory layout."
             )
             yield Finding("compile-failed", message, fix="torch._inductor.config.layout_optimization = False")
         else:
