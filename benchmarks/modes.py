@@ -46,14 +46,17 @@ def measure(name, stage):
     if stage == "magic":
         magic("compile_bench --mode all", step)[0].save(folder / f"{name}-modes.json")
         return
-    if stage != "eager":
-        run(f"import nbperf; nbperf.compile(model, mode={stage!r})")
-    try:
-        run(repeated(step, 4))
-    except Exception as error:
-        alone = {"error": type(error).__name__}
-    else:
-        alone = {"seconds": steady_s(step)}
+    for setting in "", compiler.KEEP_LAYOUTS:
+        if stage != "eager":
+            run(f"{setting}\nimport nbperf; nbperf.compile(model, mode={stage!r})")
+        try:
+            run(repeated(step, 4))
+        except Exception as error:
+            alone = {"error": type(error).__name__}
+            torch._dynamo.reset()
+        else:
+            alone = {"seconds": steady_s(step), "setting": setting}
+            break
     (folder / f"{name}-{stage}.json").write_text(json.dumps(alone))
 
 
@@ -70,7 +73,9 @@ def compare(name):
         else:
             ratio = variant.median_s / alone["seconds"]
             value = f"{1e3 * variant.median_s:.1f} ms, {ratio:.3f} of the time alone"
-            result(f"{name}, {mode}", value, "within 5%", abs(ratio - 1) <= 0.05)
+            alike = (compiler.KEEP_LAYOUTS in variant.fix) == bool(alone["setting"])
+            value += f"; alone with {alone['setting']}" * bool(alone["setting"]) + "; settings differ" * (not alike)
+            result(f"{name}, {mode}", value, "within 5%", alike and abs(ratio - 1) <= 0.05)
 
 
 for name in options.names:

@@ -9,6 +9,7 @@ import gc
 import inspect
 import itertools
 import logging
+import re
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -22,6 +23,12 @@ from nbperf._compat.patching import Patches
 _ISOLATES = "isolate_recompiles" in inspect.signature(torch.compile).parameters
 LIMIT_SETTING = "recompile_limit" if hasattr(torch._dynamo.config, "recompile_limit") else "cache_size_limit"
 _numbers = itertools.count()
+#: Inductor moves images to channels-last, and then misjudges the result of an operator that it leaves to torch.
+_WRONG_LAYOUT = re.compile(
+    r"stride \d+==\d+ at dim=.*Error in op: torch\.ops\.aten\.(\w*(?:conv|_norm|pool|upsample)\w*)", re.S
+)
+#: The line that does for the user what ``Compiler(keep_layouts=True)`` does for one variant.
+KEEP_LAYOUTS = "torch._inductor.config.layout_optimization = False"
 
 
 def modes() -> list[str]:
@@ -30,6 +37,12 @@ def modes() -> list[str]:
 
 def uses_cuda_graphs(mode: str) -> bool:
     return bool(torch._inductor.list_mode_options(mode).get("triton.cudagraphs"))
+
+
+def misjudged_operator(error: str) -> str:
+    """The operator whose memory layout the compiler got wrong, if that is the error."""
+    match = _WRONG_LAYOUT.search(error)
+    return match[1] if match else ""
 
 
 def backends() -> list[str]:
@@ -128,13 +141,22 @@ class Tracker:
 class Compiler(Tracker):
     """One variant's compiler. ``calls`` counts the compiled graphs that really ran."""
 
-    def __init__(self, footprint: Footprint, backend: Any, mode: str, dynamic: bool | None, fullgraph: bool) -> None:
+    def __init__(
+        self,
+        footprint: Footprint,
+        backend: Any,
+        mode: str,
+        dynamic: bool | None,
+        fullgraph: bool,
+        keep_layouts: bool = False,
+    ) -> None:
         super().__init__(footprint, 0 if _ISOLATES else footprint.most_entries())
         self.calls = 0
         #: The number of operators in each graph that Dynamo captured.
         self.graphs: list[int] = []
         self._options = {"dynamic": dynamic, "fullgraph": fullgraph}
         self._backend, self._mode = backend, mode
+        self._settings = {"layout_optimization": False} if keep_layouts else None
 
         def counting_backend(graph: Any, inputs: Any) -> Callable[..., Any]:
             return self._compile_graph(graph, inputs)
@@ -144,7 +166,7 @@ class Compiler(Tracker):
     def _compile_graph(self, graph: Any, inputs: Any) -> Callable[..., Any]:
         self.graphs.append(sum(node.op.startswith("call_") for node in graph.graph.nodes))
         if self._backend == "inductor":
-            real: Any = torch._TorchCompileInductorWrapper(self._mode, None, self._options["dynamic"])
+            real: Any = torch._TorchCompileInductorWrapper(self._mode, self._settings, self._options["dynamic"])
         else:
             real = torch._TorchCompileWrapper(self._backend, self._mode, None, self._options["dynamic"])
         compiled = real(graph, inputs)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from nbperf._compat import compiler
 from nbperf.bench.data import BenchData
 from nbperf.bench.records import Place, Records, user_place
 from nbperf.core import units
@@ -16,10 +17,6 @@ from nbperf.core.workload import Workload
 
 _MOST_BREAK_CAUSES = 6
 _SMALL_STEP_S = 2e-3
-#: Inductor moves images to channels-last, and then misjudges the result of an operator that it leaves to torch.
-_WRONG_LAYOUT = re.compile(
-    r"stride \d+==\d+ at dim=.*Error in op: torch\.ops\.aten\.(\w*(?:conv|_norm|pool|upsample)\w*)", re.S
-)
 #: A pattern in Dynamo's account or the source line, the cause in plain words, and the fix.
 _BREAKS = (
     (
@@ -62,6 +59,8 @@ class Bench:
     workload: Workload
     records: Mapping[str, Records]
     failures: Mapping[str, Failure]
+    #: For each mode that was compiled a second time, the operator whose layout torch had got wrong.
+    misjudged: Mapping[str, str]
     #: The first target's parameter names, for what Dynamo calls args[0] and so on.
     parameters: tuple[str, ...]
     dynamic: bool = False
@@ -100,16 +99,20 @@ def failed(bench: Bench) -> Iterator[Finding]:
             yield Finding("cudagraph-overwrite", message, where, "out = model(x).clone()")
         elif "OutOfMemoryError" in failure.kinds:
             yield Finding("compile-failed", f"{_names(names)} ran out of memory.", fix="# Try a smaller batch.")
-        elif wrong_layout := _WRONG_LAYOUT.search(failure.text):
-            message = (
-                f"{_names(names)} failed on a fault in torch, not in the model: the compiler expected the result of "
-                f"`{wrong_layout[1]}` in another memory layout."
-            )
-            yield Finding("compile-failed", message, fix="torch._inductor.config.layout_optimization = False")
         else:
             fix = next((fix for pattern, _, fix in _BREAKS if re.search(pattern, failure.text + where.text)), "")
             fix = fix or "@torch.compiler.disable  # above the function at fault, which then runs eagerly"
             yield Finding("compile-failed", f"{_names(names)} failed: {reason.rstrip('.')}.", where, fix)
+
+
+def layout_fault(bench: Bench) -> Iterator[Finding]:
+    if names := [name for name in bench.misjudged if name not in bench.failures]:
+        message = (
+            f"{_names(names)} ran only with the setting below, and was timed with it. The fault is in torch, not in "
+            f"the model: the compiler expected the result of `{bench.misjudged[names[0]]}` in another memory layout. "
+            "The setting holds for all that is compiled after it, and can slow other modes."
+        )
+        yield Finding("layout-fault", message, fix=compiler.KEEP_LAYOUTS)
 
 
 def not_compiled(bench: Bench) -> Iterator[Finding]:
@@ -234,6 +237,7 @@ def skipped_cuda_graphs(bench: Bench) -> Iterator[Finding]:
 
 RULES: tuple[Callable[[Bench], Iterator[Finding]], ...] = (
     failed,
+    layout_fault,
     not_compiled,
     mismatch,
     slower,

@@ -41,6 +41,20 @@ class _Benchmark:
         self._eager = Contender(self._targets, repeater)
         self._contenders: dict[str, Contender] = {}
         self._agreement: dict[str, tuple[Agreement, ...]] = {}
+        self._misjudged: dict[str, str] = {}
+
+    def _compile(self, mode: str, footprint: compiler.Footprint, scratch: str) -> tuple[Contender, Capture]:
+        options, again = self._options, mode in self._misjudged
+        own = compiler.Compiler(footprint, options.backend, mode, options.dynamic, options.fullgraph, again)
+        contender, capture = Contender(self._targets, self._repeater, own), Capture(self._weights)
+        with compiler.without_caches(scratch) if options.cold else contextlib.nullcontext():
+            # A CUDA graph is warmed up in one run and recorded in the next.
+            contender.warm_up(capture, self._device, fewest_runs=4 if self._device.type == "cuda" else 2)
+        operator = compiler.misjudged_operator(contender.failure.text) if contender.failure else ""
+        if operator and options.backend == "inductor" and not again:
+            self._misjudged[mode] = operator
+            return self._compile(mode, footprint, scratch)
+        return contender, capture
 
     def run(self, footprint: compiler.Footprint, scratch: str, began: float) -> trials.Samples:
         options, repeater = self._options, self._repeater
@@ -53,13 +67,9 @@ class _Benchmark:
         self._eager.measure_memory(self._device)
         for index, mode in enumerate(options.modes):
             self._progress(f"Compiling: {mode}", index / len(options.modes) if index else None)
-            own = compiler.Compiler(footprint, options.backend, mode, options.dynamic, options.fullgraph)
-            contender = self._contenders[mode] = Contender(self._targets, repeater, own)
-            capture = Capture(self._weights)
-            with compiler.without_caches(scratch) if options.cold else contextlib.nullcontext():
-                # A CUDA graph is warmed up in one run and recorded in the next.
-                contender.warm_up(capture, self._device, fewest_runs=4 if self._device.type == "cuda" else 2)
-            if contender.failure is None and own.calls:
+            contender, capture = self._compile(mode, footprint, scratch)
+            self._contenders[mode] = contender
+            if contender.failure is None and contender.compiler is not None and contender.compiler.calls:
                 self._agreement[mode] = agreement.compare(reference, disturbed, capture)
                 contender.measure_memory(self._device)
         entrants = {"eager": self._eager, **{mode: self._contenders[mode] for mode in self._agreement}}
@@ -73,7 +83,8 @@ class _Benchmark:
 
     def _fix(self, mode: str) -> str:
         framework, arguments = self._rehearsal.watcher.framework, self._options.arguments(mode)
-        lines = [target.fix(arguments, framework) for target in self._targets.all]
+        lines = [compiler.KEEP_LAYOUTS] * (mode in self._misjudged)
+        lines += [target.fix(arguments, framework) for target in self._targets.all]
         return "\n".join(dict.fromkeys(line for text in lines for line in text.splitlines()))
 
     def _variant(self, mode: str, samples: trials.Samples) -> Variant:
@@ -131,7 +142,11 @@ class _Benchmark:
                 "but its times say nothing about torch.compile's default backend."
             )
         if len(options.modes) > 1:
-            yield f"The compiler's one-time start is in the compile time of `{options.modes[0]}`, which came first."
+            kernels = "" if options.cold else " Later modes reuse its kernels too, unless you pass `--cold`."
+            yield (
+                f"The compiler's one-time start is in the compile time of `{options.modes[0]}`, which came first."
+                f"{kernels} So by itself, another mode takes longer to break even."
+            )
 
     def report(self, samples: trials.Samples, notes: Sequence[str]) -> CompileBenchReport:
         timed = [sample for sample in samples["eager"] if sample]
@@ -156,7 +171,8 @@ class _Benchmark:
             for each in records.values():
                 each.skipped_cuda_graphs.clear()
         failures = {mode: each.failure for mode, each in self._contenders.items() if each.failure is not None}
-        bench = rules.Bench(data, self._rehearsal.workload, records, failures, parameters, bool(self._options.dynamic))
+        workload, dynamic = self._rehearsal.workload, bool(self._options.dynamic)
+        bench = rules.Bench(data, workload, records, failures, self._misjudged, parameters, dynamic)
         found = rules.findings(bench)
         return CompileBenchReport(data, found, hardware.environment(self._device), (*self._notes(), *notes))
 

@@ -109,23 +109,36 @@ def test_a_failing_variant_leaves_the_eager_time():
 
 
 @pytest.mark.skipif("lite" not in compiler.modes(), reason="this torch has no lite mode")
-def test_the_fix_for_torchs_layout_fault_lets_lite_run(graph_device):
-    layers = torch.nn.Conv2d(128, 128, 3), torch.nn.BatchNorm2d(128), torch.nn.ReLU(), torch.nn.AdaptiveAvgPool2d(1)
-    model, x = torch.nn.Sequential(*layers).to(graph_device), torch.randn(2, 128, 6, 6, device=graph_device)
-
-    def bench():
-        return nbperf.compile_bench(lambda: model(x).square().sum().backward(), mode="lite", budget=0.1)
-
-    report = bench()
-    if report.variants["lite"].status == "ok":
-        pytest.skip("this torch does not have the fault")
-    fault = finding(report, "compile-failed")
-    assert "fault in torch" in fault.message and "batch_norm" in fault.message
+def test_lite_runs_despite_torchs_layout_fault_and_so_does_its_line_to_paste(notebook, graph_device):
+    notebook.run(f"""
+        import torch
+        from torch import nn
+        model = nn.Sequential(nn.Conv2d(128, 128, 3), nn.BatchNorm2d(128), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
+        model, x = model.to("{graph_device}"), torch.randn(2, 128, 6, 6, device="{graph_device}")
+    """)
+    step = "model(x).square().sum().backward()"
+    report = notebook.magic("compile_bench --mode lite,default --budget 0.1", step)
+    lite, default = report.variants["lite"], report.variants["default"]
+    assert lite.status == default.status == "ok" and torch._inductor.config.layout_optimization, report
+    assert "layout" not in default.fix and ("layout" in lite.fix) == ("layout-fault" in codes(report))
+    assert all("`lite`" in each.message for each in report.findings if each.code == "layout-fault")
     try:
-        exec(fault.fix)
-        assert bench().variants["lite"].status == "ok"
+        notebook.run(f"{lite.fix}\n{step}")
     finally:  # Not by monkeypatch, whose undoing removes the setting from torch's config.
         torch._inductor.config.layout_optimization = True
+
+
+def test_a_layout_fault_that_the_setting_does_not_mend_is_tried_twice_and_fails(monkeypatch):
+    tries = []
+
+    def faulty(self, graph, inputs):
+        tries.append(self.config.get("layout_optimization"))
+        raise AssertionError("stride 1==9 at dim=1\nError in op: torch.ops.aten.convolution.default")
+
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", faulty)
+    report = nbperf.compile_bench(torch.nn.Linear(2, 2), torch.ones(2), budget=0.1)
+    assert tries == [None, False] and report.variants["default"].status == "failed"
+    assert list(codes(report)) == ["compile-failed"]
 
 
 def test_a_missing_cpp_compiler_is_said_in_a_line(tmp_path):
