@@ -299,8 +299,9 @@ def compiling(case: Situation) -> Iterator[Move]:
     if case.on_gpu and not case.shapes_vary:
         yield from in_mode("reduce-overhead", 0.7, 0.7, excludes=(GRAPH,))
     # Inductor decides on padding by timing it unfused, and so leaves the product for a weight's gradient as it is.
+    # This comes before the plain compile, since a model with such a layer seldom leaves time for two.
     if case.gpu and case.gpu.has_tensor_cores and case.has_odd_product and not case.framework:
-        yield from in_place(f"{COMPILE}, with padded products", {"options": {"force_shape_pad": True}}, 0.9, 0.6)
+        yield from in_place(f"{COMPILE}, with padded products", {"options": {"force_shape_pad": True}}, 1.0, 0.95)
     if case.on_gpu and case.multiplies and "max-autotune-no-cudagraphs" in compiler.modes():
         yield from in_mode("max-autotune-no-cudagraphs", 10.0, 0.1, least_s=200.0)
 

@@ -15,7 +15,7 @@ from nbperf.core.progress import Progress
 from nbperf.core.usercode import is_user_file
 from nbperf.tuning.candidate import Candidate
 from nbperf.tuning.data import Gain, Sameness, Trial
-from nbperf.tuning.moves import GRAPH, Move
+from nbperf.tuning.moves import COMPILE, GRAPH, Move
 from nbperf.tuning.syntax import Unfit
 from nbperf.tuning.trying import Rejected, Workshop
 
@@ -100,7 +100,7 @@ class Search:
             return  # A graph of the whole step does all that the compiler's own would.
         began = self._clock()
         trial = self._add([move, *graph], expected_s=max(move.least_s, self._compile_s * move.compiles))
-        if trial is not None and trial.status == "failed" and not trial.one_time_s:
+        if trial is not None and trial.status == "failed" and not trial.one_time_s and move.name == COMPILE:
             self._offered = {name: each for name, each in self._offered.items() if not each.compiles}
         if trial is not None and trial.status != "skipped" and move.compiles == 1:
             self._compile_s = max(0.5 * self._compile_s, self._clock() - began - self._trial_s)

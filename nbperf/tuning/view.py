@@ -13,6 +13,8 @@ from nbperf.tuning.data import Sameness, Trial, TuneData
 
 #: A check that allows more than this would pass almost anything.
 _TELLING = 0.5
+#: An interval narrower than this is no sign of noise.
+_PRECISE = 0.05
 
 
 def _with_interval(ratio: float | None, interval: tuple[float, float] | None) -> str:
@@ -85,7 +87,10 @@ def _result(trial: Trial) -> str:
     if not trial.added and trial.speedup:
         if trial.status == "kept":
             return "dropped: it adds nothing"
-        return "it is needed" if slower else "stays: too noisy to tell"
+        if slower:
+            return "it is needed"
+        low, high = trial.speedup_interval or (0.0, math.inf)
+        return "stays: it gains a little, if anything" if high - low < _PRECISE else "stays: too noisy to tell"
     if trial.status == "no gain" and slower:
         return "slower"
     return trial.status + f": {trial.reason}" * bool(trial.reason)

@@ -92,9 +92,12 @@ def test_a_gain_names_no_move_that_was_dropped():
     assert winner == ["bf16", GRAPH] and {search.gains[name].move for name in winner} == {f"bf16 + {GRAPH}"}
 
 
-@pytest.mark.parametrize(("high", "said"), [(0.9, "it is needed"), (1.2, "stays: too noisy to tell")])
-def test_a_move_is_called_needed_only_on_a_clear_loss_without_it(high, said):
-    trial = Trial((), (), ("bf16",), "no gain", speedup=0.85, speedup_interval=(0.8, high))
+@pytest.mark.parametrize(
+    ("low", "high", "said"),
+    [(0.8, 0.9, "it is needed"), (0.8, 1.2, "stays: too noisy to tell"), (0.98, 0.995, "stays: it gains a little")],
+)
+def test_a_move_is_called_needed_only_on_a_clear_loss_without_it(low, high, said):
+    trial = Trial((), (), ("bf16",), "no gain", speedup=low, speedup_interval=(low, high))
     data = TuneData("", "", "", (trial,), 1.0, "finished", 10.0, 1.0)
     assert said in str(TuneReport(data, (), hardware.environment(torch.device("cpu")), ()))
 
@@ -118,6 +121,20 @@ def test_compiled_code_that_no_graph_takes_is_tried_without(host_s, winner):
             return super().build(recipe)
 
     assert Apart(host_s, 10).search([Move(GRAPH), COMPILE, OWN_GRAPHS])[1] == winner
+
+
+@pytest.mark.parametrize(
+    ("broken", "tried"), [("padded", ["padded", "compile", "own graphs"]), ("compile", ["padded", "compile"])]
+)
+def test_only_a_failure_of_the_plain_compile_ends_compiling(broken, tried):
+    class Broken(Machine):
+        def build(self, recipe):
+            if any(move.name == broken for move in recipe):
+                raise RuntimeError("no compiler")
+            return super().build(recipe)
+
+    search, _ = Broken(1, 10).search([Move("padded", stake=0.95, slot="c", compiles=1), COMPILE, OWN_GRAPHS])
+    assert [trial.added[0] for trial in search.trials] == tried
 
 
 def test_a_rejected_move_is_in_no_later_trial():
