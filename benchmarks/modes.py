@@ -48,7 +48,7 @@ def measure(name, stage):
         return
     for setting in "", compiler.KEEP_LAYOUTS:
         if stage != "eager":
-            run(f"{setting}\nimport nbperf; nbperf.compile(model, mode={stage!r})")
+            run(f"{setting}\nimport nbperf; nbperf.compile(model, mode={stage!r});")
         try:
             run(repeated(step, 4))
         except Exception as error:

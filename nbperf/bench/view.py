@@ -58,10 +58,7 @@ def headline(data: BenchData) -> str:
         return f"torch.compile does not pay: {'at best ' * (len(data.compiled) > 1)}a compiled step takes {factor}."
     low, high = best.speedup_interval or (1.0, 1.0)
     if high / low > 1.25:
-        return (
-            f"Too noisy to tell: the speed-up is between {_interval(best).replace('–', ' and ')} ({times}). Try a "
-            "larger --budget."
-        )
+        return f"Too noisy to tell: the speed-up could be {_interval(best)} ({times}). Try a larger --budget."
     return f"torch.compile makes no clear difference: {units.ratio(best.speedup)} ({_interval(best)}; {times})."
 
 

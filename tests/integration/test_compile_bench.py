@@ -14,6 +14,8 @@ from torch._inductor import exc
 
 import nbperf
 from nbperf._compat import compiler
+from nbperf.bench import view
+from nbperf.bench.data import BenchData, Variant
 from nbperf.core.memory import peak_memory
 
 P100 = types.SimpleNamespace(name="P100", major=6, minor=0)
@@ -139,6 +141,15 @@ def test_a_layout_fault_that_the_setting_does_not_mend_is_tried_twice_and_fails(
     report = nbperf.compile_bench(torch.nn.Linear(2, 2), torch.ones(2), budget=0.1)
     assert tries == [None, False] and report.variants["default"].status == "failed"
     assert list(codes(report)) == ["compile-failed"]
+
+
+@pytest.mark.parametrize(
+    ("interval", "said"), [((0.7, 1.4), "0.70–1.40"), ((0.5, 2e3), "0.50 or more"), ((1e-4, 1e4), "any value")]
+)
+def test_a_noisy_verdict_gives_its_range_however_wide(interval, said):
+    variants = {"eager": Variant("ok", median_s=1.0), "default": Variant("ok", (), 1.0, 1.0, interval)}
+    headline = view.headline(BenchData(variants, "inductor", ("model",), 1, False))
+    assert headline.startswith(f"Too noisy to tell: the speed-up could be {said} (")
 
 
 def test_a_missing_cpp_compiler_is_said_in_a_line(tmp_path):
