@@ -83,11 +83,22 @@ class Search:
             if not move.compiles:
                 self._add([move])
         self._add([move for move in self._parked if move.slot != "threads"])
-        for move in self.best.candidate.moves:
-            self._drop(move)
-        for move in ordered:
-            if move.compiles:
-                self._compile(move)
+        compiles, unproven = [move for move in ordered if move.compiles], list(self.best.candidate.moves)
+        while unproven and not (compiles and self._would_crowd_out(compiles[0])):
+            self._drop(unproven.pop(0))
+        for move in compiles:
+            self._compile(move)
+        for move in unproven:
+            compiled = any(each.compiles for each in self.best.candidate.moves)
+            self._drop(move, expected_s=compiled * self._compile_s * (0.3 if move.name == GRAPH else 1))
+
+    def _expected_s(self, move: Move) -> float:
+        return max(move.least_s, self._compile_s * move.compiles)
+
+    def _would_crowd_out(self, move: Move) -> bool:
+        """Whether a compile fits now, and might not after one more trial. Dropping a move only tidies the code."""
+        spare_s = self._deadline - self._clock() - self._trial_s - self._expected_s(move)
+        return 0 <= spare_s < 2 * self._trial_s
 
     def _compile(self, move: Move) -> None:
         """A graph that gained nothing while the GPU was the limit may pay once that work is less."""
@@ -99,7 +110,7 @@ class Search:
         ):
             return  # A graph of the whole step does all that the compiler's own would.
         began = self._clock()
-        trial = self._add([move, *graph], expected_s=max(move.least_s, self._compile_s * move.compiles))
+        trial = self._add([move, *graph], expected_s=self._expected_s(move))
         if trial is not None and trial.status == "failed" and not trial.one_time_s and move.name == COMPILE:
             self._offered = {name: each for name, each in self._offered.items() if not each.compiles}
         if trial is not None and trial.status != "skipped" and move.compiles == 1:

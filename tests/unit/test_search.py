@@ -137,6 +137,13 @@ def test_only_a_failure_of_the_plain_compile_ends_compiling(broken, tried):
     assert [trial.added[0] for trial in search.trials] == tried
 
 
+@pytest.mark.parametrize("deadline", range(55, 75, 2))
+def test_tidying_up_never_costs_the_compile(deadline):
+    machine = Machine(1, 10)
+    _, winner = machine.search([TF32, BF16, COMPILE], deadline)
+    assert {"bf16", "compile"} <= set(winner) and machine.now <= deadline
+
+
 def test_a_rejected_move_is_in_no_later_trial():
     search, winner = Machine(1, 10, rejects=[BF16]).search([TF32, BF16, LAYOUT, NOTHING])
     assert winner == ["tf32"] and [trial.status for trial in search.trials if "bf16" in trial.moves] == ["rejected"]
