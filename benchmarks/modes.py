@@ -53,6 +53,8 @@ def measure(name, stage):
             run(repeated(step, 4))
         except Exception as error:
             alone = {"error": type(error).__name__}
+            if not compiler.misjudged_operator(str(error)):
+                break
             torch._dynamo.reset()
         else:
             alone = {"seconds": steady_s(step), "setting": setting}
