@@ -6,6 +6,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+#: A check that allows more than this would pass almost anything.
+_TELLING = 0.5
+
 
 class Measure(Struct, frozen=True):
     """The relative distance from the reference. ``None`` where shapes differ or only one side is finite."""
@@ -18,6 +21,10 @@ class Measure(Struct, frozen=True):
     def holds(self) -> bool:
         return self.error is not None and self.error <= self.allowed
 
+    @property
+    def telling(self) -> bool:
+        return self.allowed <= _TELLING
+
 
 class Sameness(Struct, frozen=True):
     measures: tuple[Measure, ...]
@@ -28,6 +35,11 @@ class Sameness(Struct, frozen=True):
     random: bool
     original_losses: tuple[float | None, ...]
     tuned_losses: tuple[float | None, ...]
+
+    @property
+    def amplifies_rounding(self) -> bool:
+        """Whether rounding alone moves the gradients too far for the check to vouch for them."""
+        return not self.random and any(each.what == "gradients" and not each.telling for each in self.measures)
 
 
 class Trial(Struct, frozen=True):

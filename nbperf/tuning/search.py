@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from nbperf.core import stats, units
 from nbperf.core.failures import Failure
 from nbperf.core.progress import Progress
@@ -21,6 +23,8 @@ from nbperf.tuning.trying import Rejected, Workshop
 
 #: A move must gain this much to be worth its line of code.
 _WORTH = 1.01
+#: And bfloat16 this much, in a model that amplifies its rounding: such a model learns measurably slower with it.
+_WORTH_ROUNDING = 1.15
 _AND = " + "
 
 
@@ -138,10 +142,33 @@ class Search:
     def _drop(self, move: Move, expected_s: float = 0.0) -> None:
         held = self.best.candidate.moves
         needed = move.untimed or any(move.name in each.needs for each in held)
-        if move.name in _names(held) and len(held) > 1 and not needed:
-            self._try(
-                [each for each in held if each.name != move.name], expected_s, lambda result: result.ratio > 1 / _WORTH
-            )
+        if move.name not in _names(held) or needed:
+            return
+        rest, check = [each for each in held if each.name != move.name], self.best.sameness
+        if move.precision == "bfloat16" and check is not None and check.amplifies_rounding:
+            self._drop_rounding(rest, expected_s)
+        elif rest:
+            self._try(rest, expected_s, lambda result: result.ratio > 1 / _WORTH)
+
+    def _drop_rounding(self, rest: list[Move], expected_s: float) -> None:
+        """The rest may have lost to this recipe before, but by less than is asked now."""
+        self._tried.discard(_names(rest))
+        if rest:
+            trial = self._try(rest, expected_s, lambda result: result.ratio > 1 / _WORTH_ROUNDING)
+        else:
+            trial = self._back_to_original() if self.best.speedup.ratio < _WORTH_ROUNDING else None
+        if trial is not None and trial.status == "kept" and trial.speedup and trial.speedup <= 1 / _WORTH:
+            why = f"it gains only {1 / trial.speedup - 1:.0%}, and its rounding changes this model's gradients a lot"
+            self.trials[-1] = msgspec.structs.replace(trial, reason=why)
+
+    def _back_to_original(self) -> Trial:
+        """Needs no timing: the trials that led here say what it loses."""
+        best, self.best = self.best, Best(self._original)
+        best.candidate.release()
+        loss = 1 / best.speedup.high, 1 / best.speedup.low
+        trial = Trial((), (), _names(best.candidate.moves), "kept", "", None, 1 / best.speedup.ratio, loss)
+        self.trials.append(trial)
+        return trial
 
     def _try(self, recipe: list[Move], expected_s: float, keeps: Callable[[stats.Speedup], bool]) -> Trial | None:
         names, held = _names(recipe), _names(self.best.candidate.moves)

@@ -11,8 +11,6 @@ from nbperf.render import blocks as b
 from nbperf.render.blocks import Block, Cell, Column, Figure, Tab, Table, Text
 from nbperf.tuning.data import Sameness, Trial, TuneData
 
-#: A check that allows more than this would pass almost anything.
-_TELLING = 0.5
 #: An interval narrower than this is no sign of noise.
 _PRECISE = 0.05
 
@@ -31,7 +29,7 @@ def headline(data: TuneData) -> str:
         subject = "Interrupted. The best cell so far" if interrupted else "The tuned cell"
         same = "trains" if data.sameness and data.sameness.original_losses else "computes"
         measures = data.sameness.measures if data.sameness else ()
-        telling = [each.what for each in measures if each.allowed <= _TELLING]
+        telling = [each.what for each in measures if each.telling]
         if telling == ["losses"] and len(measures) > 1:
             check = ", and has the same losses in a short check"
         elif telling:
@@ -46,6 +44,8 @@ def headline(data: TuneData) -> str:
         return f"The best candidate was not clearly faster on fresh samples, so the cell is unchanged.{step}"
     if any(trial.status == "no gain" and (trial.speedup or 0) > 1.1 for trial in data.trials):
         return f"The timings were too noisy to show a gain, so the cell is unchanged. Try a larger `--budget`.{step}"
+    if any(trial.status == "kept" and trial.reason for trial in data.trials):
+        return f"Only a loss of precision made this cell faster, and by little, so it is unchanged.{step}"
     short = " within the budget" * any("budget" in trial.reason for trial in data.trials)
     return f"Nothing made this cell faster{short}, so it is unchanged.{step}"
 
@@ -86,7 +86,7 @@ def _result(trial: Trial) -> str:
     slower = trial.speedup_interval is not None and stats.verdict(*trial.speedup_interval) == "slower"
     if not trial.added and trial.speedup:
         if trial.status == "kept":
-            return "dropped: it adds nothing"
+            return f"dropped: {trial.reason or 'it adds nothing'}"
         if slower:
             return "it is needed"
         low, high = trial.speedup_interval or (0.0, math.inf)
@@ -122,7 +122,7 @@ def _sameness(check: Sameness) -> Iterator[Block]:
             each.what,
             f"{each.error:.2g}",
             f"{each.allowed:.2g}",
-            "cannot tell" if each.allowed > _TELLING else "the same",
+            "the same" if each.telling else "cannot tell",
         ]
         for each in check.measures
         if each.error is not None
@@ -175,4 +175,6 @@ def blocks(data: TuneData) -> list[Block]:
     for trial in data.trials:
         if trial.status in ("rejected", "failed", "skipped") and trial.added:
             shown.append(Text(f"{trial.status.capitalize()} {_change(trial)}: {trial.reason.rstrip('.')}.", quiet=True))
+        elif trial.status == "kept" and trial.reason:
+            shown.append(Text(f"Left out {trial.dropped[0]}: {trial.reason}.", quiet=True))
     return [*shown, *([b.Tabs(tabs)] if tabs else [])]

@@ -1,6 +1,7 @@
 """tune from end to end. Where a test names the moves, the clock is told that each gains, so no timing decides."""
 
 import dataclasses
+import functools
 import multiprocessing
 import os
 import re
@@ -56,16 +57,16 @@ def statuses(report):
 def tune(notebook, graph_device, monkeypatch):
     """Gives the report, having checked that the run left no trace."""
 
-    def race(old, new, budget_s, fresh=False):
+    def race(gain, old, new, budget_s, fresh=False):
         assert old.sample() and new.sample()
-        ratio = 2.0 ** (len(new.moves) - len(old.moves))
+        ratio = gain ** (len(new.moves) - len(old.moves))
         return trying.Timing(((1.0, 1.0), (1 / ratio, 1 / ratio)), stats.Speedup(ratio, 0.99 * ratio, 1.01 * ratio))
 
-    def tuned(cell, *offers, options="", card="A100", extra=""):
+    def tuned(cell, *offers, options="", card="A100", extra="", gain=2.0):
         situation = run._situation
         monkeypatch.setattr(run, "_situation", lambda *args: dataclasses.replace(situation(*args), gpu=gpus.find(card)))
         monkeypatch.setattr(moves, "MOVES", offers)
-        monkeypatch.setattr(trying, "_race", race)
+        monkeypatch.setattr(trying, "_race", functools.partial(race, gain))
         notebook.run(f"device = '{graph_device}'" + SETUP + textwrap.dedent(extra))
         weights, names = [each.clone() for each in notebook["model"].parameters()], set(notebook.shell.user_ns)
         before, random = process_state(), torch.get_rng_state()
@@ -265,6 +266,18 @@ def test_a_model_that_bfloat16_ruins_is_rejected_and_exact_never_tries_it(tune):
     status, why = statuses(tune(STEP, moves.autocast, extra=extra))["bfloat16 autocast"]
     assert status == "rejected" and "where rounding explains" in why
     assert tune(STEP, moves.tf32, moves.autocast, moves.fused, options="--exact").moves == ("fused optimizer",)
+
+
+@pytest.mark.parametrize(("depth", "kept"), [(0, ("bfloat16 autocast",)), (20, ())])
+def test_bfloat16_must_gain_more_in_a_deep_network_with_batch_norm(tune, depth, kept):
+    extra = f"""
+        blocks = [each for _ in range({depth}) for each in (nn.Linear(108, 108), nn.BatchNorm1d(108), nn.ReLU())]
+        model = nn.Sequential(nn.Flatten(), *blocks, nn.Linear(108, 4)).to(device)
+        optimizer, x, y = torch.optim.AdamW(model.parameters(), 1e-4), images.to(device), labels.to(device)
+    """
+    report = tune(STEP, moves.autocast, moves.fused, extra=extra, gain=1.05)
+    assert report.moves == (*kept, "fused optimizer"), report
+    assert ("Left out bfloat16 autocast: it gains only 5%" in str(report)) == (not kept)
 
 
 def test_a_move_that_changes_the_training_is_rejected(tune):

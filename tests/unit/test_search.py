@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+import msgspec
 import pytest
 import torch
 
+import nbperf
 from nbperf.core import hardware, stats
 from nbperf.core.progress import silent
-from nbperf.tuning.data import Trial, TuneData
+from nbperf.tuning.data import Measure, Trial, TuneData
 from nbperf.tuning.moves import GRAPH, Move
 from nbperf.tuning.report import TuneReport
 from nbperf.tuning.search import Search
@@ -142,6 +144,44 @@ def test_tidying_up_never_costs_the_compile(deadline):
     machine = Machine(1, 10)
     _, winner = machine.search([TF32, BF16, COMPILE], deadline)
     assert {"bf16", "compile"} <= set(winner) and machine.now <= deadline
+
+
+class Rounding(Machine):
+    """bfloat16 gains a fixed share, with the check that an H100 recorded for a ResNet-18 under it."""
+
+    move, recorded = Move("bf16", stake=0.5, precision="bfloat16"), nbperf.example("tune")._data.sameness
+
+    def __init__(self, gain, **changes):
+        super().__init__(0, 1)
+        self.gain, self.check = gain, msgspec.structs.replace(self.recorded, **changes)
+
+    def step_s(self, candidate):
+        return (
+            1
+            / (self.gain if self.move in candidate.moves else 1)
+            / (3 if Move(GRAPH, stake=0.9) in candidate.moves else 1)
+        )
+
+    def build(self, recipe):
+        return super().build(recipe)[0], self.check
+
+
+@pytest.mark.parametrize("others", [[], [Move(GRAPH, stake=0.9)]])
+def test_bfloat16_is_left_out_where_it_gains_little_and_changes_the_gradients_a_lot(others):
+    search, winner = Rounding(1.05).search([Rounding.move, *others])
+    assert winner == [move.name for move in others]
+    data = TuneData("", "", "", tuple(search.trials), 1.0, "finished", 10.0, 1.0)
+    said = str(TuneReport(data, (), hardware.environment(torch.device("cpu")), ()))
+    assert "Left out bf16: it gains only 5%" in said and "Nothing made" not in said and "adds nothing" not in said
+
+
+@pytest.mark.parametrize("others", [[], [Move(GRAPH, stake=0.9)]])
+@pytest.mark.parametrize(
+    ("gain", "changes"),
+    [(1.5, {}), (1.05, {"measures": (Measure("gradients", 0.01, 0.05),)}), (1.05, {"random": True})],
+)
+def test_bfloat16_stays_where_it_gains_much_or_its_rounding_is_not_in_doubt(gain, changes, others):
+    assert "bf16" in Rounding(gain, **changes).search([Rounding.move, *others])[1]
 
 
 def test_a_rejected_move_is_in_no_later_trial():
