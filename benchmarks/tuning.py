@@ -161,7 +161,7 @@ def whole_loop(name, report):
         contestant = Contestant(setup + more, cell)
         for weight in contestant.names["model"].parameters() if seed else ():  # Rounded up or down, at random.
             jitter = torch.rand(weight.shape, generator=torch.Generator().manual_seed(seed)).to(weight.device) - 0.5
-            weight.data = (weight.data * (1 + jitter / 256)).bfloat16().float()
+            weight.data.copy_((weight.data * (1 + jitter / 256)).bfloat16())
         numbers = [float(each) for each in re.findall(r"\d+\.\d+", contestant.run()[1])]
         return contestant, numbers, list(contestant.names["rates"])
 
@@ -170,12 +170,24 @@ def whole_loop(name, report):
     result(f"{name}, learning rates", f"{len(rates)} steps", "identical", rates == tuned_rates)
     disturbed = [first_run("", step, seed)[1] for seed in (1, 2, 3)]
     spreads = [max(each) - min(each) for each in zip(*disturbed, strict=True)]
-    within = all(abs(a - b) <= 2 * spread + 1e-9 for a, b, spread in zip(printed, expected, spreads, strict=True))
+
+    def within(numbers):
+        return all(abs(a - b) <= 2 * spread + 1e-9 for a, b, spread in zip(numbers, expected, spreads, strict=True))
+
     result(
         f"{name}, printed metrics",
         f"{printed} against {expected}; spreads {[round(each, 3) for each in spreads]}",
         "within twice the spread",
-        within,
+        within(printed),
+    )
+    # Three runs say little of the spread. These tell a miss by chance from a shift.
+    controls = [first_run("", step, seed)[1] for seed in range(4, 10)]
+    others = [first_run(report.setup_code, report.step_code, seed)[1] for seed in range(4, 10)]
+    shifts = (torch.tensor(others).mean(0) - torch.tensor(controls).mean(0)).tolist()
+    result(
+        f"{name}, six more perturbed runs of each",
+        f"within that: {sum(map(within, controls))} of the original, {sum(map(within, others))} tuned; "
+        f"the means differ by {[round(each, 3) for each in shifts]}",
     )
     if options.gpu == "T4":  # Before the timing, by whose end the scheduler has left a rate too small to move a weight.
         overflowed_step(name, report, tuned)
