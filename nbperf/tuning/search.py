@@ -87,7 +87,9 @@ class Search:
             if not move.compiles:
                 self._add([move])
         self._add([move for move in self._parked if move.slot != "threads"])
-        compiles, unproven = [move for move in ordered if move.compiles], list(self.best.candidate.moves)
+        compiles = [move for move in ordered if move.compiles]
+        # A doubtful bfloat16 goes first, while TF32 is still there to stand in for it.
+        unproven = sorted(self.best.candidate.moves, key=self._in_doubt, reverse=True)
         while unproven and not (compiles and self._would_crowd_out(compiles[0])):
             self._drop(unproven.pop(0))
         for move in compiles:
@@ -144,11 +146,15 @@ class Search:
         needed = move.untimed or any(move.name in each.needs for each in held)
         if move.name not in _names(held) or needed:
             return
-        rest, check = [each for each in held if each.name != move.name], self.best.sameness
-        if move.precision == "bfloat16" and check is not None and check.amplifies_rounding:
+        rest = [each for each in held if each.name != move.name]
+        if self._in_doubt(move):
             self._drop_rounding(rest, expected_s)
         elif rest:
             self._try(rest, expected_s, lambda result: result.ratio > 1 / _WORTH)
+
+    def _in_doubt(self, move: Move) -> bool:
+        check = self.best.sameness
+        return move.precision == "bfloat16" and check is not None and check.amplifies_rounding
 
     def _drop_rounding(self, rest: list[Move], expected_s: float) -> None:
         """The rest may have lost to this recipe before, but by less than is asked now."""

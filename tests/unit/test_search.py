@@ -184,6 +184,15 @@ def test_bfloat16_stays_where_it_gains_much_or_its_rounding_is_not_in_doubt(gain
     assert "bf16" in Rounding(gain, **changes).search([Rounding.move, *others])[1]
 
 
+@pytest.mark.parametrize(("gain", "winner"), [(1.05, ["tf32"]), (1.5, ["bf16"])])
+def test_bfloat16_in_doubt_must_beat_tf32_and_not_only_float32(gain, winner):
+    class Products(Rounding):
+        def step_s(self, candidate):
+            return super().step_s(candidate) / (2 if {TF32, self.move} & set(candidate.moves) else 1)
+
+    assert Products(gain).search([TF32, Rounding.move])[1] == winner
+
+
 def test_a_rejected_move_is_in_no_later_trial():
     search, winner = Machine(1, 10, rejects=[BF16]).search([TF32, BF16, LAYOUT, NOTHING])
     assert winner == ["tf32"] and [trial.status for trial in search.trials if "bf16" in trial.moves] == ["rejected"]
