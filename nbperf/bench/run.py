@@ -103,7 +103,7 @@ class _Benchmark:
         result = stats.speedup(samples["eager"], samples[mode])
         if result is None:
             return Variant("failed", tuple(samples[mode]), reason="it kept recompiling, so it has no steady time")
-        median_s = statistics.median(filter(None, samples[mode]))
+        median_s = stats.steady_s(samples["eager"], result)
         saving = statistics.median(filter(None, samples["eager"])) - median_s
         right = all(check.holds for check in self._agreement[mode])
         pays = right and stats.verdict(result.low, result.high) == "faster"

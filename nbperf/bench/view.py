@@ -73,7 +73,7 @@ def _variant_table(data: BenchData) -> Table:
     columns = [
         Column("Variant", "code"),
         Column("Result"),
-        Column("Step", "number", "The median over the rounds."),
+        Column("Step", "number", "The median over the rounds, with load on the machine evened out."),
         Column("Speed-up", "number", f"With its {stats.CONFIDENCE:.0%} interval."),
         Column("Compiling", "number", "Cold: nothing came from torch's cache."),
         Column("Break-even", "number", "The steps, and the training time, after which compiling has paid for itself."),

@@ -55,12 +55,19 @@ def centre_interval(values: Sequence[float]) -> tuple[float, float]:
 def speedup(baseline: Sequence[float | None], candidate: Sequence[float | None]) -> Speedup | None:
     """Compare two variants round by round, so that load on the machine cancels out.
 
-    ``None`` marks a round without a sample. The ratio is that of the two medians, and the interval is
-    widened to hold it. With fewer than two shared rounds there is no interval, and so no ratio.
+    ``None`` marks a round without a sample. With fewer than two shared rounds there is no interval, and so no ratio.
     """
     logs = [math.log(a / b) for a, b in zip(baseline, candidate, strict=False) if a and b]
     if len(logs) < 2:
         return None
     low, high = (math.exp(max(-50.0, min(50.0, end))) for end in centre_interval(logs))
-    ratio = statistics.median(filter(None, baseline)) / statistics.median(filter(None, candidate))
+    ratio = math.exp(statistics.median(logs))
     return Speedup(ratio, min(low, ratio), max(high, ratio))
+
+
+def steady_s(baseline: Sequence[float | None], result: Speedup) -> float:
+    """The candidate's median time, had the machine been as busy in every round as in the baseline's median one.
+
+    Under a load that lasts about half of the rounds, one variant's own median can be a loaded time and another's not.
+    """
+    return statistics.median(filter(None, baseline)) / result.ratio

@@ -7,7 +7,6 @@ import contextlib
 import copy
 import functools
 import inspect
-import statistics
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -161,10 +160,9 @@ def _timings(
     timings = {}
     for name, own in samples.items():
         result = stats.speedup(samples["eager"], own) or stats.Speedup(1.0, 1.0, 1.0)
-        kept = tuple(filter(None, own))
         timings[name] = Timing(
-            kept,
-            statistics.median(kept),
+            tuple(filter(None, own)),
+            stats.steady_s(samples["eager"], result),
             result.ratio,
             (result.low, result.high),
             compile_s if name == "compiled" else None,

@@ -134,7 +134,7 @@ class _Tuning:
         search, timing, source = self._search, self._confirmed, self._whole.source
         trials = tuple(search.trials) if search else ()
         spent_s = time.perf_counter() - self._began
-        original_s = timing.median_s(0) if timing else self._original_s
+        original_s = timing.old_s if timing else self._original_s
         data = TuneData(
             source,
             "",

@@ -232,7 +232,7 @@ class Search:
         result = timing.speedup
         trial = ended(
             status="kept" if keeps(result) else "no gain",
-            median_s=timing.median_s(1),
+            median_s=timing.new_s,
             speedup=result.ratio,
             speedup_interval=(result.low, result.high),
             one_time_s=candidate.one_time_s,

@@ -39,8 +39,13 @@ class Timing:
     samples: tuple[tuple[float | None, ...], ...]
     speedup: stats.Speedup
 
-    def median_s(self, which: int) -> float:
-        return statistics.median(filter(None, self.samples[which]))
+    @property
+    def old_s(self) -> float:
+        return statistics.median(filter(None, self.samples[0]))
+
+    @property
+    def new_s(self) -> float:
+        return stats.steady_s(self.samples[0], self.speedup)
 
 
 def _settled(brief_end: float, samples: trials.Samples) -> bool:

@@ -24,6 +24,15 @@ def test_a_ratio_lies_in_its_interval_and_flips_with_its_sides(first, second):
     assert one.ratio * other.ratio == pytest.approx(1) and one.low * other.high == pytest.approx(1)
 
 
+@pytest.mark.parametrize("truth", [0.5, 1.0, 1.1])
+def test_a_load_over_half_of_the_rounds_does_not_reach_the_ratio(truth):
+    # It ends within the middle round, so one variant's median is a loaded time and the other's is not.
+    baseline, candidate = [2.0] * 11 + [1.0] * 10, [2.0 / truth] * 10 + [1.0 / truth] * 11
+    result = stats.speedup(baseline, candidate)
+    assert (result.low, result.ratio, result.high) == pytest.approx((truth, truth, truth))
+    assert stats.steady_s(baseline, result) == pytest.approx(2.0 / truth)
+
+
 def test_no_ratio_without_an_interval():
     assert stats.speedup([1.0, None, 1.0], [2.0, 2.0, None]) is None
 
