@@ -29,7 +29,8 @@ parser.add_argument("parts", nargs="*", default=["same", "planted", "cost"])
 parser.add_argument("--budget", type=float, default=10.0)
 parser.add_argument("--runs", type=int, default=100)
 options = parser.parse_args()
-matrix = torch.randn(256, 256)
+# Entering a compiled function can take 0.25 ms. The work must be long enough to keep that well below 1% of it.
+matrix = torch.randn(512, 512)
 
 
 def work(units):
@@ -38,22 +39,25 @@ def work(units):
 
 
 def ours(units):
-    """Both variants call one tiny compiled function, and then do their own amount of work."""
+    """Each variant calls a tiny model and then works: eager so many units, the compiled one 30.
+
+    So the cost of entering compiled code counts against a planted difference, as it does against equality.
+    """
     model, pending = torch.nn.Linear(1, 1), []
 
     def step():
         model(matrix[0, :1])
-        work(pending.pop() if pending else 30)
+        work(pending.pop() if pending else units)
 
     def backend(graph, inputs):
-        return lambda *args: (pending.append(units), graph(*args))[1]
+        return lambda *args: (pending.append(30), graph(*args))[1]
 
     return nbperf.compile_bench(step, backend=backend, budget=options.budget).variants["default"].verdict
 
 
 def back_to_back(units):
     """As people read %timeit: seven runs each, and a difference where mean ± deviation do not overlap."""
-    first, second = (timeit.repeat(lambda n=n: work(n), number=4, repeat=7) for n in (30, units))
+    first, second = (timeit.repeat(lambda n=n: work(n), number=4, repeat=7) for n in (units, 30))
     gap = statistics.mean(second) - statistics.mean(first)
     return (
         "unclear"
@@ -77,7 +81,7 @@ if "same" in options.parts:
     value = f"{claims} of {options.runs}; timeit {timeit_claims}"
     result("differences claimed where there is none, under load", value, "5%", claims <= 0.05 * options.runs)
 if "planted" in options.parts:
-    found, timeit_found = (each.count("slower") for each in verdicts(33))
+    found, timeit_found = (each.count("faster") for each in verdicts(33))
     result(
         "a planted 10% found", f"{found} of {options.runs}; timeit {timeit_found}", "90%", found >= 0.9 * options.runs
     )
