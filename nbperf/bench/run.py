@@ -47,13 +47,17 @@ class _Benchmark:
         options, again = self._options, mode in self._misjudged
         own = compiler.Compiler(footprint, options.backend, mode, options.dynamic, options.fullgraph, again)
         contender, capture = Contender(self._targets, self._repeater, own), Capture(self._weights)
+        began = time.perf_counter()
         with compiler.without_caches(scratch) if options.cold else contextlib.nullcontext():
             # A CUDA graph is warmed up in one run and recorded in the next.
             contender.warm_up(capture, self._device, fewest_runs=4 if self._device.type == "cuda" else 2)
         operator = compiler.misjudged_operator(contender.failure.text) if contender.failure else ""
         if operator and options.backend == "inductor" and not again:
             self._misjudged[mode] = operator
-            return self._compile(mode, footprint, scratch)
+            # The first try started the compiler and filled caches, which the second would else have paid for.
+            first_try_s = time.perf_counter() - began
+            contender, capture = self._compile(mode, footprint, scratch)
+            contender.compile_s += first_try_s
         return contender, capture
 
     def run(self, footprint: compiler.Footprint, scratch: str, began: float) -> trials.Samples:

@@ -130,6 +130,19 @@ def test_lite_runs_despite_torchs_layout_fault_and_so_does_its_line_to_paste(not
         torch._inductor.config.layout_optimization = True
 
 
+def test_a_retried_compile_counts_the_try_that_started_the_compiler(monkeypatch):
+    def faulty_at_first(self, graph, inputs):
+        if self.config.get("layout_optimization") is False:
+            return graph
+        time.sleep(2)
+        raise AssertionError("stride 1==9 at dim=1\nError in op: torch.ops.aten.convolution.default")
+
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", faulty_at_first)
+    report = nbperf.compile_bench(torch.nn.Linear(2, 2), torch.ones(2), budget=0.1)
+    assert report.variants["default"].status == "ok" and report.variants["default"].compile_s >= 2
+    assert "both tries" in finding(report, "layout-fault").message
+
+
 def test_a_layout_fault_that_the_setting_does_not_mend_is_tried_twice_and_fails(monkeypatch):
     tries = []
 
