@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
-import statistics
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -108,7 +107,7 @@ class _Benchmark:
         if result is None:
             return Variant("failed", tuple(samples[mode]), reason="it kept recompiling, so it has no steady time")
         median_s = stats.steady_s(samples["eager"], result)
-        saving = statistics.median(filter(None, samples["eager"])) - median_s
+        saving = stats.median_s(samples["eager"]) - median_s
         right = all(check.holds for check in self._agreement[mode])
         pays = right and stats.verdict(result.low, result.high) == "faster"
         return Variant(
@@ -153,8 +152,7 @@ class _Benchmark:
             )
 
     def report(self, samples: trials.Samples, notes: Sequence[str]) -> CompileBenchReport:
-        timed = [sample for sample in samples["eager"] if sample]
-        median_s = statistics.median(timed) if timed else None
+        median_s = stats.median_s(samples["eager"]) if any(samples["eager"]) else None
         eager = Variant(
             "ok", tuple(samples["eager"]), median_s, 1.0, (1.0, 1.0), 0.0, peak_bytes=self._eager.peak_bytes
         )

@@ -65,9 +65,14 @@ def speedup(baseline: Sequence[float | None], candidate: Sequence[float | None])
     return Speedup(ratio, min(low, ratio), max(high, ratio))
 
 
+def median_s(samples: Sequence[float | None]) -> float:
+    """Over the rounds that have a sample."""
+    return statistics.median(filter(None, samples))
+
+
 def steady_s(baseline: Sequence[float | None], result: Speedup) -> float:
     """The candidate's median time, had the machine been as busy in every round as in the baseline's median one.
 
     Under a load that lasts about half of the rounds, one variant's own median can be a loaded time and another's not.
     """
-    return statistics.median(filter(None, baseline)) / result.ratio
+    return median_s(baseline) / result.ratio

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import statistics
 import time
 import warnings
 from collections.abc import Sequence, Sized
@@ -41,7 +40,7 @@ class Timing:
 
     @property
     def old_s(self) -> float:
-        return statistics.median(filter(None, self.samples[0]))
+        return stats.median_s(self.samples[0])
 
     @property
     def new_s(self) -> float:
