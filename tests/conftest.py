@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import types
@@ -21,6 +22,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # One for all shells, as in a kernel: Dynamo remembers the first __main__ that it meets.
 MAIN = types.ModuleType("__main__")
+
+
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """Trials collect garbage, in half a second with every framework imported. Walk only this test's objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
