@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -23,10 +24,25 @@ def _interval(variant: Variant, flipped: bool = False) -> str:
     return units.interval(*sorted(1 / end if flipped else end for end in variant.speedup_interval))
 
 
+def _steps(steps: int, eager_s: float) -> str:
+    return f"{units.count(steps, 'step')} ({units.seconds(steps * eager_s)})"
+
+
 def _break_even(variant: Variant, eager_s: float) -> str:
-    if variant.break_even is None:
-        return units.MISSING
-    return f"{units.count(variant.break_even, 'step')} ({units.seconds(variant.break_even * eager_s)})"
+    return units.MISSING if variant.break_even is None else _steps(variant.break_even, eager_s)
+
+
+def _by_itself(data: BenchData, name: str, speedup: float) -> str:
+    """A later mode finds the compiler started and kernels built. That saves it at most what the earlier ones took."""
+    earlier = list(itertools.takewhile(lambda mode: mode != name, data.compiled))
+    if not earlier:
+        return ""
+    shared = f" It shared work with {units.listing([f'`{mode}`' for mode in earlier])}, so by itself it"
+    times = [data.variants[mode].compile_s for mode in (*earlier, name)]
+    if None in times:
+        return f"{shared} may take longer to pay."
+    steps = max(1, math.ceil(sum(each or 0.0 for each in times) / (data.eager_s - data.eager_s / speedup)))
+    return f"{shared} may take up to {_steps(steps, data.eager_s)}."
 
 
 def headline(data: BenchData) -> str:
@@ -46,6 +62,7 @@ def headline(data: BenchData) -> str:
             f"torch.compile pays after {_break_even(best, data.eager_s)}: "
             f"{f'with `{name}`, ' if len(data.compiled) > 1 else ''}a step is {units.ratio(best.speedup)} as fast "
             f"({_interval(best)}; {times}), and compiling took {units.seconds(best.compile_s)}{cached}."
+            f"{_by_itself(data, name, best.speedup)}"
         )
     if data.backend == "eager" and best.explanation is not None:
         change = "adds only its own cost" if best.verdict == "slower" else "makes no clear difference"

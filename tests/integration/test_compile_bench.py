@@ -76,6 +76,28 @@ def test_a_real_gain_has_a_break_even_and_a_line_to_paste(notebook):
     assert list(notebook["model"].state_dict()) == keys
 
 
+@pytest.mark.parametrize(
+    ("first", "ending"),
+    [
+        (Variant("ok", (), 0.8, 1.25, (1.2, 1.3), 30.0, 150), "`default`, so by itself it may take up to 64 steps"),
+        (Variant("failed", reason="no memory"), "`default`, so by itself it may take longer to pay."),
+        (Variant("ok", (), 0.25, 4.0, (3.9, 4.1), 30.0, 40), None),
+    ],
+)
+def test_a_later_modes_break_even_comes_with_what_it_needs_by_itself(first, ending):
+    variants = {
+        "eager": Variant("ok", (), 1.0, 1.0, (1.0, 1.0), 0.0),
+        "default": first,
+        "reduce-overhead": Variant("ok", (), 0.5, 2.0, (1.9, 2.1), 2.0, 4),
+        "max-autotune": Variant("ok", (), 0.8, 1.25, (1.2, 1.3), 500.0, 2500),
+    }
+    headline = view.headline(BenchData(variants, "inductor", ("model",), 1, False))
+    if ending:
+        assert "pays after 4 steps" in headline and ending in headline
+    else:
+        assert "pays after 40 steps" in headline and "by itself" not in headline
+
+
 def test_a_slowdown_is_reported_with_the_advice_to_stay_eager():
     report = nbperf.compile_bench(
         torch.relu, torch.ones(4), backend=custom(lambda out: (time.sleep(0.001), out)[1]), budget=3
