@@ -93,6 +93,7 @@ class _Tuning:
             began,
         )
         self.case: Situation | None = None
+        self._workshop: Workshop | None = None
         self._search: Search | None = None
         self._original_s: float | None = None
         self._confirmed: Timing | None = None
@@ -109,7 +110,7 @@ class _Tuning:
         run_s = repeater.settle(variant, variant, untimed_steps=skipped)
         original = Candidate(repeater, rehearsal.workload, run_s)
         self._original_s = original.sample()
-        workshop = Workshop(case, repeater, original)
+        workshop = self._workshop = Workshop(case, repeater, original)
         reserve = max(_CONFIRMING * budget, min(0.3 * budget, 10 * original.run_s))
         end = self._began + budget - min(_CLEANING_UP_S, 0.05 * budget)
         self._search = Search(
@@ -184,6 +185,11 @@ class _Tuning:
             yield (
                 f"Steps {repeater.first_step + 1} to {repeater.last_step} of the loop were timed. Whatever first "
                 "happens later in it was neither timed nor checked."
+            )
+        if self._workshop is not None and any(self._workshop.cached.get(move) for move in data.moves):
+            yield (
+                "Compiled code came from torch's cache. On a new machine the one-time cost is higher, and the "
+                "break-even later. `%%compile_bench --cold` measures a compile without the cache."
             )
         if any("autocast" in move for move in data.moves):
             yield "Under autocast the model's outputs have 16 bits. NumPy needs `.float()` first."

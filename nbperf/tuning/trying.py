@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
-from nbperf._compat import flags, graphs
+from nbperf._compat import compiler, flags, graphs
 from nbperf.core import hardware, stats, trials, units
 from nbperf.core.errors import NbperfError
 from nbperf.core.repeater import Repeater
@@ -99,6 +99,8 @@ class Workshop:
         self._short_batch = case.has_short_batch
         #: The time so far in runs of the original that all trials share.
         self.judging_s = 0.0
+        #: For each move that compiles, whether its first trial took code from torch's cache.
+        self.cached: dict[str, bool] = {}
 
     @property
     def first_trial_s(self) -> float:
@@ -162,6 +164,7 @@ class Workshop:
         self._base.reset()
         precision, code = _precision(case, recipe), moves.write(case, recipe)
         candidate = Candidate(self._base, case.workload, self._original.run_s, recipe, code)
+        hits, _ = compiler.cache_counts()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -183,4 +186,7 @@ class Workshop:
         except BaseException:
             candidate.release()
             raise
+        for move in recipe:
+            if move.compiles:
+                self.cached.setdefault(move.name, compiler.cache_counts()[0] > hits)
         return candidate, sameness

@@ -13,6 +13,7 @@ import torch
 from support import flat, process_state
 
 import nbperf
+from nbperf._compat import compiler
 from nbperf.core import gpus, hardware, stats
 from nbperf.tuning import moves, run, trying
 
@@ -389,6 +390,17 @@ def test_compiling_the_model_and_the_loss(tune, notebook):
     report = tune(STEP, both, extra=extra)
     assert report.moves == ("compile", "compile, with the loss"), report
     assert "@torch.compile\ndef forward_pass(x, y):" in report.setup_code
+
+
+def test_a_one_time_cost_that_the_compile_cache_lowered_says_so(tune, tmp_path):
+    def quick(case):
+        yield dataclasses.replace(next(moves.compiling(case)), compiles=0.01)
+
+    extra = "model, x = nn.Linear(6, 4).to(device), x[:, 0, 0].clone()\noptimizer = torch.optim.SGD(model.parameters())"
+    with compiler.without_caches(str(tmp_path)):
+        cold, warm = (tune(STEP, quick, extra=extra) for _ in range(2))
+    assert cold.moves == warm.moves == ("compile",)
+    assert "came from torch's cache" in flat(warm) and "cache" not in flat(cold)
 
 
 def fails_on_short_batches(case):
