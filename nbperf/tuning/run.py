@@ -120,6 +120,7 @@ class _Tuning:
             deadline=end - reserve,
             compile_s=_expected_compile_s(case),
             progress=self._progress,
+            grace_s=max(0.0, min(reserve / 2, reserve - 20 * original.run_s)),
         )
         self._search.run()
         if self._search.best.candidate is not original:

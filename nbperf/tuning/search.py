@@ -25,6 +25,8 @@ from nbperf.tuning.trying import Rejected, Workshop
 _WORTH = 1.01
 #: And bfloat16 this much, in a model that amplifies its rounding: such a model learns measurably slower with it.
 _WORTH_ROUNDING = 1.15
+#: The share by which a compile may well take longer than expected.
+_OVERRUN = 0.6
 _AND = " + "
 
 
@@ -49,7 +51,10 @@ def _reason(error: Exception) -> str:
 
 
 class Search:
-    """``compile_s`` is what a default compile is expected to take, and no trial starts that would pass ``deadline``."""
+    """``compile_s`` is what a default compile is expected to take, and no trial starts that would pass ``deadline``.
+
+    One that took longer than expected has ``grace_s`` more to be timed in, or all its time would be lost.
+    """
 
     def __init__(
         self,
@@ -60,6 +65,7 @@ class Search:
         deadline: float,
         compile_s: float,
         progress: Progress,
+        grace_s: float = 0.0,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.best = Best(original)
@@ -68,6 +74,7 @@ class Search:
         self._workshop, self._original, self._progress, self._clock = workshop, original, progress, clock
         self._offered = {move.name: move for move in offered if not move.obstacle}
         self._deadline, self._compile_s, self._trial_s = deadline, compile_s, workshop.first_trial_s
+        self._grace_s = grace_s
         #: Moves that train the same and gained nothing yet.
         self._parked: list[Move] = []
         self._graph_takes_compiled = True
@@ -90,7 +97,7 @@ class Search:
         compiles = [move for move in ordered if move.compiles]
         # A doubtful bfloat16 goes first, while TF32 is still there to stand in for it.
         unproven = sorted(self.best.candidate.moves, key=self._in_doubt, reverse=True)
-        while unproven and not (compiles and self._would_crowd_out(compiles[0])):
+        while unproven and (self._owes_proof(unproven[0]) or not (compiles and self._would_crowd_out(compiles[0]))):
             self._drop(unproven.pop(0))
         for move in compiles:
             self._compile(move)
@@ -103,8 +110,9 @@ class Search:
 
     def _would_crowd_out(self, move: Move) -> bool:
         """Whether a compile fits now, and might not after one more trial. Dropping a move only tidies the code."""
-        spare_s = self._deadline - self._clock() - self._trial_s - self._expected_s(move)
-        return 0 <= spare_s < 2 * self._trial_s
+        expected_s = self._expected_s(move)
+        spare_s = self._deadline - self._clock() - self._trial_s - expected_s
+        return 0 <= spare_s < 2 * self._trial_s + _OVERRUN * expected_s
 
     def _compile(self, move: Move) -> None:
         """A graph that gained nothing while the GPU was the limit may pay once that work is less."""
@@ -155,6 +163,11 @@ class Search:
     def _in_doubt(self, move: Move) -> bool:
         check = self.best.sameness
         return move.precision == "bfloat16" and check is not None and check.amplifies_rounding
+
+    def _owes_proof(self, move: Move) -> bool:
+        """Whether it is in doubt, and has not gained enough by itself. That trial is worth more than a compile."""
+        gain = self.gains.get(move.name)
+        return self._in_doubt(move) and not (gain and gain.move == move.name and gain.speedup >= _WORTH_ROUNDING)
 
     def _drop_rounding(self, rest: list[Move], expected_s: float) -> None:
         """The rest may have lost to this recipe before, but by less than is asked now."""
@@ -223,7 +236,7 @@ class Search:
         except Exception as error:
             return ended(status="failed", reason=_reason(error))
         try:
-            timing = self._workshop.race(self.best.candidate, candidate, self._deadline - self._clock())
+            timing = self._workshop.race(self.best.candidate, candidate, self._deadline + self._grace_s - self._clock())
         except BaseException as error:
             candidate.release()
             if not isinstance(error, Exception):

@@ -19,6 +19,10 @@ def _with_interval(ratio: float | None, interval: tuple[float, float] | None) ->
     return f"{units.ratio(ratio)} ({units.interval(*interval)})" if interval else units.MISSING
 
 
+def _lost_in_noise(trial: Trial) -> bool:
+    return trial.status == "no gain" and (trial.speedup or 0) > 1.1
+
+
 def headline(data: TuneData) -> str:
     interrupted = data.ending == "interrupted"
     if data.moves:
@@ -42,7 +46,7 @@ def headline(data: TuneData) -> str:
         return f"Interrupted before anything had helped, so the cell is unchanged.{step}"
     if data.samples:
         return f"The best candidate was not clearly faster on fresh samples, so the cell is unchanged.{step}"
-    if any(trial.status == "no gain" and (trial.speedup or 0) > 1.1 for trial in data.trials):
+    if any(map(_lost_in_noise, data.trials)):
         return f"The timings were too noisy to show a gain, so the cell is unchanged. Try a larger `--budget`.{step}"
     if any(trial.status == "kept" and trial.reason for trial in data.trials):
         return f"Only a loss of precision made this cell faster, and by little, so it is unchanged.{step}"
@@ -93,6 +97,8 @@ def _result(trial: Trial) -> str:
         return "stays: it gains a little, if anything" if high - low < _PRECISE else "stays: too noisy to tell"
     if trial.status == "no gain" and slower:
         return "slower"
+    if _lost_in_noise(trial):
+        return "too noisy to tell"
     return trial.status + f": {trial.reason}" * bool(trial.reason)
 
 

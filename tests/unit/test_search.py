@@ -63,10 +63,9 @@ class Machine:
         ratio = self.step_s(old) / self.step_s(new)
         return Timing(((self.step_s(old),), (self.step_s(new),)), stats.Speedup(ratio, 0.995 * ratio, 1.005 * ratio))
 
-    def search(self, offered, deadline=180):
-        search = Search(
-            self, Candidate(()), offered, deadline=deadline, compile_s=45, progress=silent, clock=lambda: self.now
-        )
+    def search(self, offered, deadline=180, compile_s=45, grace_s=0):
+        limits = {"deadline": deadline, "compile_s": compile_s, "grace_s": grace_s}
+        search = Search(self, Candidate(()), offered, **limits, progress=silent, clock=lambda: self.now)
         search.run()
         assert [each for each in self.built if not each.released] == [search.best.candidate][
             : len(search.best.candidate.moves)
@@ -75,6 +74,11 @@ class Machine:
             self.step_s(Candidate(())) / self.step_s(search.best.candidate)
         )
         return search, [move.name for move in search.best.candidate.moves]
+
+
+def shown(trials):
+    data = TuneData("", "", "", tuple(trials), 1.0, "finished", 10.0, 1.0)
+    return str(TuneReport(data, (), hardware.environment(torch.device("cpu")), ()))
 
 
 def test_moves_that_only_pay_together_are_found_and_those_that_add_nothing_are_dropped():
@@ -100,8 +104,7 @@ def test_a_gain_names_no_move_that_was_dropped():
 )
 def test_a_move_is_called_needed_only_on_a_clear_loss_without_it(low, high, said):
     trial = Trial((), (), ("bf16",), "no gain", speedup=low, speedup_interval=(low, high))
-    data = TuneData("", "", "", (trial,), 1.0, "finished", 10.0, 1.0)
-    assert said in str(TuneReport(data, (), hardware.environment(torch.device("cpu")), ()))
+    assert said in shown([trial])
 
 
 def test_a_graph_that_pays_only_after_compiling_comes_back():
@@ -146,6 +149,24 @@ def test_tidying_up_never_costs_the_compile(deadline):
     assert {"bf16", "compile"} <= set(winner) and machine.now <= deadline
 
 
+@pytest.mark.parametrize("deadline", range(52, 80, 4))
+def test_tidying_up_leaves_room_for_a_compile_that_takes_longer_than_expected(deadline):
+    machine = Machine(1, 10)
+    _, winner = machine.search([TF32, BF16, LAYOUT, COMPILE], deadline, compile_s=26)
+    assert "compile" in winner and machine.now <= deadline
+
+
+@pytest.mark.parametrize(("grace_s", "winner", "said"), [(7, ["compile"], "kept"), (0, [], "too noisy to tell")])
+def test_a_compile_that_ends_at_the_deadline_is_still_timed(grace_s, winner, said):
+    class Hurried(Machine):
+        def race(self, old, new, left_s):
+            timing = super().race(old, new, left_s)
+            return timing if left_s >= 2 else Timing(timing.samples, stats.Speedup(timing.speedup.ratio, 0.26, 4.8))
+
+    search, found = Hurried(1, 10).search([COMPILE], deadline=40, compile_s=25, grace_s=grace_s)
+    assert found == winner and said in shown(search.trials)
+
+
 class Rounding(Machine):
     """bfloat16 gains a fixed share, with the check that an H100 recorded for a ResNet-18 under it."""
 
@@ -160,6 +181,7 @@ class Rounding(Machine):
             1
             / (self.gain if self.move in candidate.moves else 1)
             / (3 if Move(GRAPH, stake=0.9) in candidate.moves else 1)
+            / (2 if COMPILE in candidate.moves else 1)
         )
 
     def build(self, recipe):
@@ -170,8 +192,7 @@ class Rounding(Machine):
 def test_bfloat16_is_left_out_where_it_gains_little_and_changes_the_gradients_a_lot(others):
     search, winner = Rounding(1.05).search([Rounding.move, *others])
     assert winner == [move.name for move in others]
-    data = TuneData("", "", "", tuple(search.trials), 1.0, "finished", 10.0, 1.0)
-    said = str(TuneReport(data, (), hardware.environment(torch.device("cpu")), ()))
+    said = shown(search.trials)
     assert "Left out bf16: it gains only 5%" in said and "Nothing made" not in said and "adds nothing" not in said
 
 
@@ -191,6 +212,17 @@ def test_bfloat16_in_doubt_must_beat_tf32_and_not_only_float32(gain, winner):
             return super().step_s(candidate) / (2 if {TF32, self.move} & set(candidate.moves) else 1)
 
     assert Products(gain).search([TF32, Rounding.move])[1] == winner
+
+
+@pytest.mark.parametrize("deadline", range(55, 100, 10))
+def test_a_doubtful_bfloat16_is_judged_however_little_time_that_leaves_for_compiling(deadline):
+    assert "bf16" not in Rounding(1.05).search([Rounding.move, Move(GRAPH, stake=0.9), COMPILE], deadline)[1]
+
+
+@pytest.mark.parametrize("deadline", range(55, 100, 10))
+def test_bfloat16_that_gained_much_by_itself_does_not_cost_the_compile(deadline):
+    _, winner = Rounding(1.5).search([Rounding.move, Move(GRAPH, stake=0.9), COMPILE], deadline)
+    assert winner == ["bf16", GRAPH, "compile"]
 
 
 def test_a_rejected_move_is_in_no_later_trial():
