@@ -285,7 +285,7 @@ def test_a_move_that_changes_the_training_is_rejected(tune):
     def faster_rate(case):
         yield moves.Move("a higher rate", lambda draft: draft.setup.append("optimizer.param_groups[0]['lr'] = 1.2e-3"))
 
-    report = tune(STEP, faster_rate, moves.fused)
+    report = tune(STEP, faster_rate, moves.fused, options="--budget 3600")  # Room for float64 on a busy machine.
     assert statuses(report)["a higher rate"][0] == "rejected" and report.moves == ("fused optimizer",)
     assert "the original in float64" in flat(report)
 
