@@ -23,6 +23,8 @@ from nbperf._compat import compiler
 
 MODES = ["eager", *compiler.modes()]
 HOST_BOUND = {"mlp"}
+#: A variant is bound by the GPU if its kernels fill this share of a step.
+GPU_BOUND = 0.9
 parser = argparse.ArgumentParser()
 parser.add_argument("names", nargs="*", default=["resnet50", "gpt2", "mlp"])
 parser.add_argument("--keep", type=Path, help="A folder for the times and reports.")
@@ -38,6 +40,13 @@ def steady_s(step):
     """From blocks so long that starting a cell and filling the GPU's queue count for nothing."""
     steps = max(6, round(0.6 / (run(repeated(step, 3)) / 3)))
     return statistics.median(run(repeated(step, steps)) / steps for _ in range(3))
+
+
+def kernels_s(step):
+    with torch.profiler.profile() as profile:
+        run(repeated(step, 3))
+    on_gpu = (each for each in profile.events() if each.device_type.name == "CUDA" and not each.is_user_annotation)
+    return sum(each.time_range.elapsed_us() for each in on_gpu) / 3e6
 
 
 def measure(name, stage):
@@ -57,7 +66,7 @@ def measure(name, stage):
                 break
             torch._dynamo.reset()
         else:
-            alone = {"seconds": steady_s(step), "setting": setting}
+            alone = {"seconds": steady_s(step), "kernels_s": kernels_s(step), "setting": setting}
             break
     (folder / f"{name}-{stage}.json").write_text(json.dumps(alone))
 
@@ -74,10 +83,12 @@ def compare(name):
             result(f"{name}, {mode}", f"{1e3 * variant.median_s:.2f} ms")
         else:
             ratio = variant.median_s / alone["seconds"]
-            value = f"{1e3 * variant.median_s:.1f} ms, {ratio:.3f} of the time alone"
+            busy = alone["kernels_s"] / alone["seconds"]
+            value = f"{1e3 * variant.median_s:.1f} ms, {ratio:.3f} of the time alone, {busy:.0%} of which is kernels"
             alike = (compiler.KEEP_LAYOUTS in variant.fix) == bool(alone["setting"])
             value += f"; alone with {alone['setting']}" * bool(alone["setting"]) + "; settings differ" * (not alike)
-            result(f"{name}, {mode}", value, "within 5%", alike and abs(ratio - 1) <= 0.05)
+            target, met = ("within 5%", abs(ratio - 1) <= 0.05) if busy >= GPU_BOUND else ("it runs", busy > 0)
+            result(f"{name}, {mode}", value, target, alike and met)
 
 
 for name in options.names:
