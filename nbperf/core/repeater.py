@@ -187,6 +187,10 @@ class Repeater:
         with self.shielded(), variant(None) as run:
             if afresh:
                 run()
+            if self._timer.queues and not self._slow:
+                # The GPU ran dry while the host created that state, and would wait for the first timed step.
+                namespace.update(self._rebound)
+                run()
             self._timer.start()
             for _ in range(runs):
                 namespace.update(self._rebound)

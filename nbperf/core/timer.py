@@ -25,6 +25,11 @@ class Timer:
         self._queued: tuple[torch.cuda.Stream, torch.cuda.Event] | None = None
         self._began = 0.0
 
+    @property
+    def queues(self) -> bool:
+        """Whether a stretch starts behind the steps before it."""
+        return self._gpu is not None
+
     def start(self) -> None:
         if self._gpu is None:
             self._queued = None
