@@ -3,7 +3,8 @@
     python benchmarks/modes.py [WORKLOAD ...] [--keep FOLDER]
 
 Each stage is a process of its own: one for each mode alone, which fills torch's cache, and one for the magic.
-Allow half an hour, since max-autotune compiles hundreds of kernels one after the other.
+Allow half an hour, since max-autotune compiles hundreds of kernels one after the other. torch 2.11 tunes cached ones
+again in each process, as their mark of being tuned is lost on the way back from a compile worker.
 """
 
 import argparse
