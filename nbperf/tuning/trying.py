@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
-from nbperf._compat import compiler, flags, graphs
+from nbperf._compat import compiler, dynamo, flags, graphs
 from nbperf.core import hardware, stats, trials, units
 from nbperf.core.errors import NbperfError
 from nbperf.core.repeater import Repeater
@@ -90,6 +90,12 @@ def _complaint(sameness: Sameness) -> str:
     return ""
 
 
+def _began_from_cache(counts: Sequence[tuple[int, int]]) -> bool:
+    """From the hits and misses at first, and after each compile. A hit after a miss may be what that miss left."""
+    (first_hits, first_misses), *later = counts
+    return any(hits > first_hits and misses == first_misses for hits, misses in later)
+
+
 class Workshop:
     def __init__(self, case: Situation, base: Repeater, original: Candidate) -> None:
         self._case, self._base, self._original = case, base, original
@@ -164,9 +170,10 @@ class Workshop:
         self._base.reset()
         precision, code = _precision(case, recipe), moves.write(case, recipe)
         candidate = Candidate(self._base, case.workload, self._original.run_s, recipe, code)
-        hits, _ = compiler.cache_counts()
+        counts = [compiler.cache_counts()]
+        counting = dynamo.compile_callbacks(lambda *why: None, lambda *why: counts.append(compiler.cache_counts()))
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), counting:
                 warnings.simplefilter("ignore")
                 candidate.set_up()
                 probe = self._probe()
@@ -188,5 +195,5 @@ class Workshop:
             raise
         for move in recipe:
             if move.compiles:
-                self.cached.setdefault(move.name, compiler.cache_counts()[0] > hits)
+                self.cached.setdefault(move.name, _began_from_cache(counts))
         return candidate, sameness

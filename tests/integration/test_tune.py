@@ -393,12 +393,20 @@ def test_compiling_the_model_and_the_loss(tune, notebook):
 
 
 def test_a_one_time_cost_that_the_compile_cache_lowered_says_so(tune, tmp_path):
+    """The second step compiles the same graph again, and finds what the first has left. That is still a cold run."""
+
     def quick(case):
         yield dataclasses.replace(next(moves.compiling(case)), compiles=0.01)
 
-    extra = "model, x = nn.Linear(6, 4).to(device), x[:, 0, 0].clone()\noptimizer = torch.optim.SGD(model.parameters())"
+    extra = """
+    class Flagged(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight) if self.used else F.linear(x, self.weight)
+    model, x = Flagged(6, 4, bias=False).to(device), x[:, 0, 0].clone()
+    model.used, optimizer = False, torch.optim.SGD(model.parameters())
+    """
     with compiler.without_caches(str(tmp_path)):
-        cold, warm = (tune(STEP, quick, extra=extra) for _ in range(2))
+        cold, warm = (tune(STEP + "model.used = True\n", quick, extra=extra) for _ in range(2))
     assert cold.moves == warm.moves == ("compile",)
     assert "came from torch's cache" in flat(warm) and "cache" not in flat(cold)
 
