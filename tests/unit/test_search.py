@@ -6,10 +6,9 @@ import msgspec
 import pytest
 import torch
 
-import nbperf
 from nbperf.core import hardware, stats
 from nbperf.core.progress import silent
-from nbperf.tuning.data import Measure, Trial, TuneData
+from nbperf.tuning.data import Measure, Sameness, Trial, TuneData
 from nbperf.tuning.moves import GRAPH, Move
 from nbperf.tuning.report import TuneReport
 from nbperf.tuning.search import Search
@@ -170,7 +169,9 @@ def test_a_compile_that_ends_at_the_deadline_is_still_timed(grace_s, winner, sai
 class Rounding(Machine):
     """bfloat16 gains a fixed share, with the check that an H100 recorded for a ResNet-18 under it."""
 
-    move, recorded = Move("bf16", stake=0.5, precision="bfloat16"), nbperf.example("tune")._data.sameness
+    move = Move("bf16", stake=0.5, precision="bfloat16")
+    measures = Measure("losses", 0.0033, 0.02), Measure("gradients", 0.37, 1.58), Measure("updates", 0.47, 1.97)
+    recorded = Sameness(measures, steps=10, in_float64=False, random=False, original_losses=(), tuned_losses=())
 
     def __init__(self, gain, **changes):
         super().__init__(0, 1)
