@@ -181,16 +181,18 @@ def whole_loop(name, report):
         within(printed),
     )
     # Three runs say little of the spread, and no two runs on a GPU are alike. These tell chance from a shift.
-    for kind, seeds in ("perturbed", range(4, 10)), ("unperturbed", [0] * 6 * ON_GPU):
+    repeats = {"perturbed": range(4, 10)}
+    if ON_GPU:
+        repeats["unperturbed"] = [0] * 6
+    for kind, seeds in repeats.items():
         controls = [first_run("", step, seed)[1] for seed in seeds]
         others = [first_run(report.setup_code, report.step_code, seed)[1] for seed in seeds]
-        if seeds:
-            shifts = (torch.tensor(others).mean(0) - torch.tensor(controls).mean(0)).tolist()
-            result(
-                f"{name}, six more {kind} runs of each",
-                f"within that: {sum(map(within, controls))} of the original, {sum(map(within, others))} tuned; "
-                f"the means differ by {[round(each, 3) for each in shifts]}",
-            )
+        shifts = (torch.tensor(others).mean(0) - torch.tensor(controls).mean(0)).tolist()
+        result(
+            f"{name}, six more {kind} runs of each",
+            f"within that: {sum(map(within, controls))} of the original, {sum(map(within, others))} tuned; "
+            f"the means differ by {[round(each, 3) for each in shifts]}",
+        )
     if options.gpu == "T4":  # Before the timing, by whose end the scheduler has left a rate too small to move a weight.
         overflowed_step(name, report, tuned)
     slow, fast = (seconds / len(rates) for seconds in medians({"original": original, "tuned": tuned}, 1))
