@@ -90,6 +90,7 @@ class Contender:
             self.compile_s = max(0.0, extra - (compiler.logging_seconds() - logging_s))
             self.peak_bytes = max(peaks, default=0) or None
         hits, misses = (now - then for now, then in zip(compiler.cache_counts(), counts, strict=True))
+        hits -= self.records.own_cache_hits
         self.cache = "partly cached" if hits and misses else "cached" if hits else "cold" if misses else ""
 
     def measure_memory(self, device: torch.device) -> None:

@@ -18,6 +18,7 @@ _KERNEL = re.compile(r"^(?:cpp|triton_\w+?)_(?:fused_)?(\w*?)_?\d+ = async_compi
 _LIBRARY = re.compile(r"^\s+(?:\w+ = )?(?:extern_kernels|torch\.ops\.\w+)\.(\w+)[.(]", re.M)
 _SOURCES = re.compile(r"Original ATen: \[(.*?)\]")
 _ATEN = re.compile(r"= torch\.ops\.\w+\.(\w+)")
+_CACHE_KEY = re.compile(r'"key": "(\w+)"')
 _LONGEST_LISTING = 30_000
 _MOST_OF_A_KIND = 2
 _LISTINGS = {
@@ -53,6 +54,9 @@ class Records:
     #: The limit and the last reason, by function.
     limits: dict[Place, tuple[int, str]] = field(default_factory=dict)
     skipped_cuda_graphs: list[str] = field(default_factory=list)
+    #: Hits in torch's cache on a graph that this variant had just put there, as where layers are alike.
+    own_cache_hits: int = 0
+    _missed_keys: set[str] = field(default_factory=set)
     _texts: dict[str, list[str]] = field(default_factory=lambda: collections.defaultdict(list))
 
     def hear(self, kind: str, text: str) -> None:
@@ -73,6 +77,10 @@ class Records:
                 r"skipping cudagraphs? (?:due to|for) (.+?)(?:\.? Found from|\.?$)", text, re.M | re.I
             ):
                 self.skipped_cuda_graphs.append(skipped[1])
+        elif kind == "fx_graph_cache_miss":
+            self._missed_keys.update(_CACHE_KEY.findall(text))
+        elif kind == "fx_graph_cache_hit":
+            self.own_cache_hits += not self._missed_keys.isdisjoint(_CACHE_KEY.findall(text))
         elif kind in _LISTINGS or re.fullmatch(r"aot_(forward|backward|inference)_graph", kind):
             self._texts[kind].append(text)
 

@@ -363,6 +363,21 @@ def test_cold_compiles_afresh_and_leaves_the_cache_as_it_was(notebook, tmp_path,
     assert cache() == "cached"
 
 
+def test_a_graph_that_repeats_in_one_run_is_not_called_cached(notebook, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    notebook.run("""
+def square(a): return a @ a
+def twin(a): return a @ a
+def cube(a): return a @ a @ a
+a = torch.ones(4, 4)
+""")
+
+    def cache(cell):
+        return notebook.magic("compile_bench --budget 0.1", cell).variants["default"].cache
+
+    assert [cache("square(a), twin(a)"), cache("square(a), cube(a)")] == ["cold", "partly cached"]
+
+
 @pytest.mark.parametrize(
     ("error", "words"),
     [
