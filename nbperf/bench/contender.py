@@ -104,7 +104,7 @@ class Contender:
     def sample(self) -> float | None:
         if self.failure is None:
             with self._surviving():
-                seconds = self._repeater.sample(self.variant(), self.run_s, refill=True)
+                seconds = self._repeater.sample(self.variant(), self.run_s)
                 self.run_s = seconds * self._repeater.steps if seconds else self.run_s
                 return seconds
         return None

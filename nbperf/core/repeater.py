@@ -162,16 +162,13 @@ class Repeater:
                 return in_a_row_s if self._in_a_row else run_s
         return run_s
 
-    def sample(self, variant: Variant, run_s: float, *, refill: bool = False) -> float | None:
-        """Seconds a step, or ``None`` if the compiler worked meanwhile. ``run_s`` is about what one run takes.
-
-        ``refill`` spends one more untimed run on a GPU, for steps whose host is nearly as slow as their kernels.
-        """
+    def sample(self, variant: Variant, run_s: float) -> float | None:
+        """Seconds a step, or ``None`` if the compiler worked meanwhile. ``run_s`` is about what one run takes."""
         collects, compiles = gc.isenabled(), self.compiles
         try:
             gc.disable()  # A full collection takes longer than a block, and would land on one variant.
             if self._in_a_row:
-                seconds: float | None = self._block(variant, run_s, refill)
+                seconds: float | None = self._block(variant, run_s)
             else:
                 outcome = self.watched(variant)
                 seconds = outcome.step_s if self.last_step else outcome.wall_s / self.steps
@@ -180,7 +177,7 @@ class Repeater:
                 gc.enable()
         return seconds if compiles == self.compiles else None
 
-    def _block(self, variant: Variant, run_s: float, refill: bool = False) -> float:
+    def _block(self, variant: Variant, run_s: float) -> float:
         # A restore is followed by an untimed run, which creates optimizer state and warms caches. Slow runs are few,
         # so they go on from where the last one ended.
         runs, namespace = max(1, round(_BLOCK_S / run_s)), self._workload.namespace
@@ -190,7 +187,7 @@ class Repeater:
         with self.shielded(), variant(None) as run:
             if afresh:
                 run()
-            if refill and self._timer.queues and not self._slow:
+            if self._timer.queues and not self._slow:
                 # The GPU ran dry while the host created that state, and would wait for the first timed step.
                 namespace.update(self._rebound)
                 run()
