@@ -38,9 +38,12 @@ if (assembler := Path(torch.__file__).with_name("bin") / "ptxas").exists():
 
 
 def steady_s(step):
-    """From blocks so long that starting a cell and filling the GPU's queue count for nothing."""
+    """From blocks so long that starting a cell and filling the GPU's queue count for nothing.
+
+    A host's speed drifts by 10% within seconds, so there are several.
+    """
     steps = max(6, round(0.6 / (run(repeated(step, 3)) / 3)))
-    return statistics.median(run(repeated(step, steps)) / steps for _ in range(3))
+    return statistics.median(run(repeated(step, steps)) / steps for _ in range(7))
 
 
 def kernels_s(step):
