@@ -16,7 +16,7 @@ from nbperf.core.usercode import is_user_file
 from nbperf.core.workload import Workload
 
 _MOST_BREAK_CAUSES = 6
-_SMALL_STEP_S = 2e-3
+_SMALL_STEP_S, _SMALL_EXTRA_S = 2e-3, 3e-4
 #: A pattern in Dynamo's account or the source line, the cause in plain words, and the fix.
 _BREAKS = (
     (
@@ -64,6 +64,7 @@ class Bench:
     #: The first target's parameter names, for what Dynamo calls args[0] and so on.
     parameters: tuple[str, ...]
     dynamic: bool = False
+    on_gpu: bool = False
 
     def where(self, place: Place | None) -> Where:
         return self.workload.where(*place) if place else Where()
@@ -142,6 +143,21 @@ def mismatch(bench: Bench) -> Iterator[Finding]:
             )
 
 
+def _why_slower(bench: Bench, extra_s: float) -> str:
+    if bench.first_records.breaks:
+        return "Every graph break adds the cost of entering compiled code again."
+    fixed = "Each call of compiled code has a fixed cost, for checking guards"
+    if bench.data.eager_s < _SMALL_STEP_S or extra_s < _SMALL_EXTRA_S:
+        return f"{fixed}, and this step is too small to earn it back."
+    # A longer step may be many small calls, or run on a slow host, so its time alone does not convict the kernels.
+    test = (
+        "If `%%profile_fit` finds the step bound by the host, it is the calls, and `%%tune` may help."
+        if bench.on_gpu
+        else "If `--backend aot_eager` loses as much, it is the calls."
+    )
+    return f"{fixed}, and generated kernels can be slower than the library's. {test}"
+
+
 def slower(bench: Bench) -> Iterator[Finding]:
     data = bench.data
     names = [name for name, each in data.compiled.items() if each.status == "ok" and each.verdict == "slower"]
@@ -149,20 +165,13 @@ def slower(bench: Bench) -> Iterator[Finding]:
     if not names or best is None or data.variants[best].verdict == "faster":
         return
     extra = min(data.variants[name].median_s or 0.0 for name in names) - data.eager_s
-    if data.backend == "eager":
+    if data.backend in ("eager", "aot_eager"):
         message = f"Capturing alone costs {units.seconds(extra)} a step. Generated code would have to earn that back."
         yield Finding("slower-compiled", message, fix="%%compile_bench  # with the default backend", seconds=extra)
         return
-    if bench.first_records.breaks:
-        why = "Every graph break adds the cost of entering compiled code again."
-    elif data.eager_s < _SMALL_STEP_S or extra < 3e-4:
-        why = (
-            "Each call of compiled code has a fixed cost, for checking guards, and this step is too small to "
-            "earn it back."
-        )
-    else:
-        why = "The generated kernels do not beat the library's for this work on this device."
-    message = f"With {_names(names)}, a step takes {units.seconds(extra)} longer. {why} Stay eager."
+    message = (
+        f"With {_names(names)}, a step takes {units.seconds(extra)} longer. {_why_slower(bench, extra)} Stay eager."
+    )
     yield Finding("slower-compiled", message, fix="# Leave torch.compile out for this cell.", seconds=extra)
 
 

@@ -169,12 +169,13 @@ class _Benchmark:
         with contextlib.suppress(TypeError, ValueError):
             parameters = tuple(inspect.signature(getattr(function, "forward", function)).parameters)
         records = {mode: contender.records for mode, contender in self._contenders.items()}
-        if self._device.type != "cuda":
+        on_gpu = self._device.type == "cuda"
+        if not on_gpu:
             for each in records.values():
                 each.skipped_cuda_graphs.clear()
         failures = {mode: each.failure for mode, each in self._contenders.items() if each.failure is not None}
         workload, dynamic = self._rehearsal.workload, bool(self._options.dynamic)
-        bench = rules.Bench(data, workload, records, failures, self._misjudged, parameters, dynamic)
+        bench = rules.Bench(data, workload, records, failures, self._misjudged, parameters, dynamic, on_gpu)
         found = rules.findings(bench)
         return CompileBenchReport(data, found, hardware.environment(self._device), (*self._notes(), *notes))
 

@@ -14,7 +14,7 @@ from torch._inductor import exc
 
 import nbperf
 from nbperf._compat import compiler
-from nbperf.bench import view
+from nbperf.bench import rules, view
 from nbperf.bench.data import BenchData, Variant
 from nbperf.core.memory import peak_memory
 
@@ -104,6 +104,27 @@ def test_a_slowdown_is_reported_with_the_advice_to_stay_eager():
     )
     assert report.variants["default"].break_even is None and "does not pay" in report.headline
     assert "fixed cost" in finding(report, "slower-compiled").message and "Stay eager" in flat(report)
+
+
+@pytest.mark.parametrize(
+    ("eager_s", "compiled_s", "backend", "on_gpu", "words"),
+    [
+        (1.68e-3, 2.2e-3, "inductor", True, "too small to earn it back"),
+        (2.31e-3, 3.4e-3, "inductor", True, "bound by the host, it is the calls"),  # The same MLP, on a slower host.
+        (0.05, 0.06, "inductor", False, "`--backend aot_eager` loses as much"),
+        (0.05, 0.06, "aot_eager", False, "Capturing alone costs"),
+    ],
+)
+def test_a_slowdown_is_not_blamed_on_kernels_that_were_not_timed(eager_s, compiled_s, backend, on_gpu, words):
+    ratio = eager_s / compiled_s
+    variants = {
+        "eager": Variant("ok", (), eager_s, 1.0, (1.0, 1.0)),
+        "default": Variant("ok", (), compiled_s, ratio, (0.99 * ratio, 1.01 * ratio)),
+    }
+    data = BenchData(variants, backend, ("model",), 1, False)
+    (found,) = rules.findings(rules.Bench(data, None, {}, {}, {}, (), on_gpu=on_gpu))
+    assert found.code == "slower-compiled" and words in found.message
+    assert found.seconds == pytest.approx(compiled_s - eager_s)
 
 
 @pytest.mark.parametrize(
