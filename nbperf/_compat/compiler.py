@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import collections
 import contextlib
+import functools
 import gc
 import inspect
 import itertools
@@ -116,6 +117,7 @@ class Tracker:
         #: Whether Dynamo has looked at any code.
         self.traced = False
         self._footprint = footprint
+        self._targets: list[CodeType | None] = []
         self._shapes: Any = collections.defaultdict(pgo.CodeState)
         self._limit = getattr(torch._dynamo.config, LIMIT_SETTING) + more_entries
 
@@ -131,9 +133,14 @@ class Tracker:
 
             return note
 
+        def insisting(has_tensor: Callable[[Any], bool]) -> Callable[[Any], bool]:
+            # Dynamo skips a function whose tensors are all global, unless torch.compile was given that very function.
+            return lambda frame: frame.f_code in self._targets or has_tensor(frame)
+
         with Patches() as patches, torch._dynamo.config.patch({LIMIT_SETTING: self._limit}):
             patches.set(pgo, "_CODE_STATE", self._shapes)
             patches.wrap(convert_frame.input_codes, "add", noting)
+            patches.wrap(convert_frame, "has_tensor_in_frame", insisting)
             with torch.compiler.set_stance("default"):
                 yield
 
@@ -149,13 +156,14 @@ class Compiler(Tracker):
         dynamic: bool | None,
         fullgraph: bool,
         keep_layouts: bool = False,
+        around_graph: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda run: run,
     ) -> None:
         super().__init__(footprint, 0 if _ISOLATES else footprint.most_entries())
         self.calls = 0
         #: The number of operators in each graph that Dynamo captured.
         self.graphs: list[int] = []
         self._options = {"dynamic": dynamic, "fullgraph": fullgraph}
-        self._backend, self._mode = backend, mode
+        self._backend, self._mode, self._around_graph = backend, mode, around_graph
         self._settings = {"layout_optimization": False} if keep_layouts else None
 
         def counting_backend(graph: Any, inputs: Any) -> Callable[..., Any]:
@@ -169,7 +177,7 @@ class Compiler(Tracker):
             real: Any = torch._TorchCompileInductorWrapper(self._mode, self._settings, self._options["dynamic"])
         else:
             real = torch._TorchCompileWrapper(self._backend, self._mode, None, self._options["dynamic"])
-        compiled = real(graph, inputs)
+        compiled = self._around_graph(real(graph, inputs))
 
         def counted(*args: Any) -> Any:
             self.calls += 1
@@ -179,6 +187,8 @@ class Compiler(Tracker):
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         options: dict[str, Any] = {**self._options, **({"isolate_recompiles": True} if _ISOLATES else {})}
+        inner = function.func if isinstance(function, functools.partial) else function
+        self._targets.append(getattr(inner, "__code__", None))
         return torch.compile(_own_entry(function), backend=self._counting_backend, **options)
 
 

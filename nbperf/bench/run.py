@@ -17,7 +17,7 @@ from nbperf.bench.data import Agreement, BenchData, Variant
 from nbperf.bench.options import Options
 from nbperf.bench.report import CompileBenchReport
 from nbperf.bench.targets import Targets
-from nbperf.core import hardware, stats, trials, units
+from nbperf.core import hardware, stats, trials, units, watch
 from nbperf.core.frameworks import Frameworks
 from nbperf.core.progress import Progress
 from nbperf.core.rehearsal import Rehearsal
@@ -44,7 +44,9 @@ class _Benchmark:
 
     def _compile(self, mode: str, footprint: compiler.Footprint, scratch: str) -> tuple[Contender, Capture]:
         options, again = self._options, mode in self._misjudged
-        own = compiler.Compiler(footprint, options.backend, mode, options.dynamic, options.fullgraph, again)
+        own = compiler.Compiler(
+            footprint, options.backend, mode, options.dynamic, options.fullgraph, again, watch.hiding_calls
+        )
         contender, capture = Contender(self._targets, self._repeater, own), Capture(self._weights)
         began = time.perf_counter()
         with compiler.without_caches(scratch) if options.cold else contextlib.nullcontext():

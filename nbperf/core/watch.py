@@ -102,6 +102,22 @@ def active() -> Watcher | None:
     return call.watcher if type(call) is _ModuleCall else None
 
 
+def hiding_calls(graph: Callable[..., Any]) -> Callable[..., Any]:
+    """Some backends run a captured graph as a module, whose calls would pass for a model's and be counted as steps."""
+
+    def hidden(*args: Any) -> Any:
+        watcher = active()
+        if watcher is None or watcher.ignores(CALL):
+            return graph(*args)
+        watcher.sealed += 1
+        try:
+            return graph(*args)
+        finally:
+            watcher.sealed -= 1
+
+    return hidden
+
+
 class Watcher:
     def __init__(
         self,

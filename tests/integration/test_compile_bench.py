@@ -293,6 +293,17 @@ def test_what_is_really_called_gets_compiled(notebook, setup, cell, fix):
     assert variant.status == "ok" and fix in variant.fix, variant.reason
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize(
+    "cell", ["for _ in range(5): act(x)", "act(x); act(x);", "a = x.sin()\nprint(a.sum())\nb = a.cos()", "noisy();"]
+)
+def test_code_without_a_model_is_compiled_and_makes_one_step(notebook, backend, cell):
+    notebook.run(MLP + "def act(x): return (x + 1).relu()\ndef noisy(): print(x.sin().sum()); return x.cos()")
+    report = notebook.magic(f"compile_bench --backend {backend} --budget 0.2", cell)
+    assert report.variants["default"].status == "ok", report.variants["default"].reason
+    assert report._data.steps == 1 and ("graph-break" in codes(report)) == ("act" not in cell)
+
+
 @pytest.mark.parametrize(
     ("names", "cell", "why"), [("unused", "model(x)", "never calls"), ("", "sum(range(5))", "no tensor operations")]
 )
