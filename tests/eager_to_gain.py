@@ -17,7 +17,7 @@ def install(monkeypatch, step_graphs=False):
     ):
         monkeypatch.setattr(steps, name, value)
     monkeypatch.setattr(ledger.Ledger, "affords", lambda *args, **options: True)
-    for name in ("_GRAPH_GAIN", "_RECIPE_GAIN", "_HALF_GAIN", "_REPLAY_S"):
+    for name in ("_GRAPH_GAIN", "_RECIPE_GAIN", "_HALF_GAIN", "_REPLAY_S", "_BRIEF_S"):
         monkeypatch.setattr(choice, name, 0)
     monkeypatch.setattr(trials.Timing, "gpu_bound", False)
     monkeypatch.setattr(trials, "_LAG_S", 60)

@@ -95,10 +95,6 @@ def times(tensors: list[torch.Tensor], factor: float) -> list[torch.Tensor]:
     return list(torch._foreach_mul(tensors, factor)) if tensors else []
 
 
-def differences(first: list[torch.Tensor], second: list[torch.Tensor]) -> list[torch.Tensor]:
-    return list(torch._foreach_sub(first, second))
-
-
 def detached(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory without autograd. Works on a lazy module's parameters, which refuse most calls."""
     with torch._C.DisableTorchFunctionSubclass():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,12 @@ import torch
 Lists = Sequence[list[torch.Tensor]]
 _FUNCTIONS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD", "adadelta": "Adadelta", "rmsprop": "RMSprop"}
 _ANOTHER_WAY = ("fused", "capturable", "differentiable", "has_complex", "has_sparse_grad")
+_ADAM_SETTINGS = ("lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "maximize")
+_STEPS_AHEAD = 32
+#: The two halves of ``clip_grad_norm_``, however the user imported that.
+TOTAL_NORM = (torch.nn.utils.clip_grad, "_get_total_norm")
+SCALE_GRADIENTS = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
+ENTER_LABEL = (torch.autograd.profiler.record_function, "__enter__")
 
 
 def functions() -> Iterator[tuple[Any, str]]:
@@ -47,21 +54,39 @@ def count_step(steps: list[torch.Tensor]) -> None:
     torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
 
 
-def fused_adam(name: str, lists: Lists, options: dict[str, Any]) -> bool:
-    """Return whether it made the step. The counters stay on the host, where an unfused optimizer has them."""
-    *tensors, steps = lists
-    if not (_fits_kernel(tensors) and steps[0].is_cpu):
-        return False
-    counts = torch.stack(steps).tolist()
-    beside = {
-        count: torch.full((), count + 1, dtype=torch.float32, device=tensors[0][0].device) for count in set(counts)
-    }
-    settings = {each: options[each] for each in ("lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "maximize")}
-    kernel: Any = torch._fused_adamw_ if name == "AdamW" else torch._fused_adam_
-    kernel(*tensors, [beside[count] for count in counts], **settings)
-    count_step(steps)
-    torch.autograd.graph.increment_version(tensors[0])
-    return True
+class FusedAdam:
+    """For one group. The counters stay on the host, where an unfused optimizer has them."""
+
+    def __init__(self) -> None:
+        self._addresses: list[int] = []
+        #: The counters as NumPy arrays, which are many times as quick to read and write.
+        self._counters: list[Any] = []
+        #: The numbers of the next steps, as tensors beside the weights.
+        self._numbers: dict[float, torch.Tensor] = {}
+
+    def _number(self, counts: list[float], device: torch.device) -> list[torch.Tensor]:
+        if not self._numbers.keys() >= (wanted := set(counts)):
+            coming = sorted({count + ahead for count in wanted for ahead in range(_STEPS_AHEAD)})
+            table = torch.tensor(coming, dtype=torch.float32, device="cpu").to(device, non_blocking=True)
+            self._numbers = dict(zip(coming, table, strict=True))
+        return [self._numbers[count] for count in counts]
+
+    def __call__(self, name: str, lists: Lists, options: dict[str, Any]) -> bool:
+        """Return whether it made the step."""
+        *tensors, steps = lists
+        if (addresses := list(map(torch.Tensor.data_ptr, (tensors[0][0], *steps)))) != self._addresses:
+            if not all(each.is_cpu and each.dtype in (torch.float32, torch.float64) for each in steps):
+                return False
+            self._addresses, self._counters, self._numbers = addresses, [each.numpy() for each in steps], {}
+        if not _fits_kernel(tensors):
+            return False
+        counts = [each.item() + 1 for each in self._counters]
+        kernel: Any = torch._fused_adamw_ if name == "AdamW" else torch._fused_adam_
+        kernel(*tensors, self._number(counts, tensors[0][0].device), **{each: options[each] for each in _ADAM_SETTINGS})
+        for counter, count in zip(self._counters, counts, strict=True):
+            counter.fill(count)
+        torch.autograd.graph.increment_version(tensors[0])
+        return True
 
 
 def fused_sgd(name: str, lists: Lists, options: dict[str, Any]) -> bool:
@@ -77,4 +102,18 @@ def fused_sgd(name: str, lists: Lists, options: dict[str, Any]) -> bool:
     return True
 
 
-FUSED = {"Adam": fused_adam, "AdamW": fused_adam, "SGD": fused_sgd}
+#: For each optimizer, what makes the function that steps one group.
+FUSED: dict[str, Callable[[], Callable[..., bool]]] = {"Adam": FusedAdam, "AdamW": FusedAdam, "SGD": lambda: fused_sgd}
+
+
+def without_idle_labels(enter: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wraps ``ENTER_LABEL``. An optimizer's labels for the profiler take as long as a small model's update."""
+
+    @functools.wraps(enter)
+    def __enter__(self: Any) -> Any:
+        if not self.name.startswith("Optimizer.") or torch.autograd._profiler_enabled():
+            return enter(self)
+        self.run_callbacks_on_exit = False
+        return self
+
+    return __enter__

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from nbperf._compat import autograd, flags
+from nbperf._compat import flags
 from nbperf.measure import agreement
 
 _SAMPLE = 16_384
@@ -56,19 +56,30 @@ def between(reference: Sequence[torch.Tensor], other: Sequence[torch.Tensor]) ->
     return math.sqrt(squares / max(size, 1e-20))
 
 
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach().to_dense()
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return (tensor if tensor.dtype is torch.float64 else tensor.float()).reshape(-1)
+
+
 def between_whole(reference: Sequence[torch.Tensor | None], other: Sequence[torch.Tensor | None]) -> float:
     """As ``between``, for many whole tensors, which stay on their device."""
     kinds = [[None if each is None else (each.shape, each.dtype) for each in side] for side in (reference, other)]
     if kinds[0] != kinds[1]:
         return math.inf
-    ours, theirs = (
-        [each if each.is_floating_point() or each.is_complex() else each.float() for each in side if each is not None]
-        for side in (reference, other)
-    )
-    if not ours:
-        return 0.0
-    squares, size = autograd.squared_norms(autograd.differences(ours, theirs)).sum(), autograd.squared_norms(ours).sum()
-    error = float(squares / size.clamp(min=1e-30)) ** 0.5
+    ours, theirs = ([each for each in side if each is not None] for side in (reference, other))
+    squares = size = 0.0
+    for device in {each.device for each in ours}:
+        pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a.device == device]
+        sums = torch.empty(2 * len(pairs), dtype=torch.float32, device=device)
+        # On a GPU, the first use of one of torch's reductions takes up to 80 ms. cuBLAS is there already.
+        for pair, off, whole in zip(pairs, sums[::2], sums[1::2], strict=True):
+            a, b = map(_flat, pair)
+            torch.dot(values := (a - b).float(), values, out=off)
+            torch.dot(values := a.float(), values, out=whole)
+        found = sums.tolist()
+        squares, size = squares + sum(found[::2]), size + sum(found[1::2])
+    error = (squares / max(size, 1e-30)) ** 0.5
     return error if math.isfinite(error) else between(list(map(sample, ours)), list(map(sample, theirs)))
 
 

@@ -88,10 +88,15 @@ class SampleCache(Cache):
         return [_copied(self._samples[index]) for index in indices]
 
 
+def _settings(transform: Any) -> object:
+    """A worker sends a copy of it, so its identity says nothing."""
+    return type(transform), repr([item for item in vars(transform).items() if not item[0].startswith("_")])
+
+
 def _kind(leaf: Any, count: int) -> object:
     """What has to be the same in all batches."""
     if isinstance(leaf, Images):
-        return [type(each) for each in leaf.rest], leaf.images[0].dtype
+        return list(map(_settings, leaf.rest)), leaf.images[0].dtype
     if type(leaf) is torch.Tensor and leaf.layout == torch.strided and leaf.shape[:1] == (count,):
         return None if leaf.requires_grad else (leaf.shape[1:], leaf.dtype, leaf.device)
     return type(leaf) if is_column(leaf) and len(leaf) == count else None
@@ -132,13 +137,13 @@ class ColumnCache(Cache):
             self._first = [leaf.rest if isinstance(leaf, Images) else type(leaf) for leaf in leaves]
             self._kinds, self._structure = kinds, structure
         if not all(kinds) or (kinds, structure) != (self._kinds, self._structure):
-            raise Unfit("its batches differ in their shapes or types")
+            raise Unfit("its batches differ in their shapes, types or transforms")
         rows = torch.tensor(indices, device="cpu")
         for position, leaf in enumerate(leaves):
             values, column = leaf.images if isinstance(leaf, Images) else leaf, self._columns[position]
             if isinstance(column, torch.Tensor):
                 if isinstance(values, torch.Tensor) and values.shape[1:] == column.shape[1:]:
-                    column[rows.to(column.device)] = values.to(column.device)
+                    pinning.scatter(column, rows, values)
                     continue
                 column = self._columns[position] = list(column)  # Its images differ in size after all.
             if isinstance(leaf, Images):

@@ -37,10 +37,21 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     return _counted(torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor))
 
 
+def _suits_numpy(column: torch.Tensor) -> bool:
+    return column.is_cpu and column.is_contiguous() and not column.requires_grad and column.dtype in _NUMPY_TYPES
+
+
+def scatter(column: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
+    """Set those rows of it, on one thread where it can."""
+    if _suits_numpy(column):
+        column.numpy()[rows.numpy()] = values.numpy(force=True)
+    else:
+        column[rows.to(column.device)] = values.to(column.device)
+
+
 def gather(column: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """Those rows of it. Pinned memory is used again, and so also spares a large batch its page faults."""
-    is_plain = column.is_cpu and column.is_contiguous() and not column.requires_grad and column.dtype in _NUMPY_TYPES
-    if not (is_plain and _is_worth_it(len(rows) * column[0].nbytes) and cuda.devices_in_use()):
+    if not (_suits_numpy(column) and _is_worth_it(len(rows) * column.nbytes // len(column)) and cuda.devices_in_use()):
         return column.index_select(0, rows.to(column.device, non_blocking=True))
     result = torch.empty(len(rows), *column.shape[1:], dtype=column.dtype, device="cpu", pin_memory=True)
     # On one thread: waking torch's others can take longer than the copy.

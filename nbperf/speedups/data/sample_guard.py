@@ -17,6 +17,7 @@ from nbperf._compat import autograd
 from nbperf.observe.usercode import globals_in, is_user_class, is_user_file, names_in
 from nbperf.speedups.guard.call_trace import is_pure, native_name
 from nbperf.speedups.guard.guard import Guard, Limits
+from nbperf.speedups.guard.saved_array import SavedArray
 
 #: Libraries whose code, as a data set uses it, only reads and computes.
 _SAFE = re.compile(
@@ -36,7 +37,6 @@ _READS_UNSEEN = re.compile(
 )
 #: An array up to this size is compared whole before every batch.
 _SMALL_BYTES = 2**20
-_BITS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 
 
 def _is_safe(obj: Any) -> bool:
@@ -52,14 +52,6 @@ def _is_safe(obj: Any) -> bool:
     if kind.__name__ == "_lru_cache_wrapper":  # Its state cannot be seen.
         return False
     return is_user_class(kind) or bool(_SAFE.match(kind.__module__)) or kind.__module__.startswith("_cython")
-
-
-def _equal(now: Any, then: Any) -> bool:
-    if isinstance(now, torch.Tensor):
-        return torch.equal(now, then)
-    if now.shape == then.shape and now.flags.c_contiguous and then.flags.c_contiguous and not now.nbytes % 8:
-        now, then = (each.reshape(-1).view(np.uint8).view(np.uint64) for each in (now, then))
-    return bool(np.array_equal(*(each.view(_BITS.get(each.itemsize, each.dtype)) for each in (now, then))))
 
 
 def _reads_own_row(name: str, codes: Iterable[types.CodeType]) -> bool:
@@ -84,22 +76,25 @@ class _LargeArray:
     """Compared with a copy: whole before each pass, and before a batch too, unless the batch's own rows will do."""
 
     def __init__(self, name: str, array: Any, by_rows: bool) -> None:
-        self.name, self._tensor = name, array if isinstance(array, torch.Tensor) else None
-        self._stamp = self._tensor_stamp()
-        as_numpy = self._tensor is not None and array.is_cpu and array.dtype is not torch.bfloat16
-        self._array = array.detach().numpy() if as_numpy else array
-        self._copy = self._array.clone() if isinstance(self._array, torch.Tensor) else np.array(self._array)
+        self.name, self._array, self._tensor = name, array, array if isinstance(array, torch.Tensor) else None
+        self._version = self._version_now()
         self._by_rows = by_rows
+        self._saved = SavedArray(array) if self._tensor is None or array.is_cpu else None
+        self._copy_on_gpu: Any = None if self._saved else array.clone()
 
-    def _tensor_stamp(self) -> object:
+    def _version_now(self) -> object:
         return self._tensor is not None and (autograd.version(self._tensor), self._tensor.data_ptr())
 
     def holds(self, rows: Any) -> bool:
-        if self._tensor_stamp() != self._stamp:
+        if self._version_now() != self._version:
             return False
-        if rows is None or not (self._by_rows or self._tensor is not None):
-            return _equal(self._array, self._copy)
-        return not self._by_rows or _equal(self._array[rows], self._copy[rows])
+        if rows is not None and not self._by_rows and self._tensor is not None:
+            return True
+        rows = rows if self._by_rows else None
+        if self._saved is not None:
+            return self._saved.holds(rows)
+        now, then = (each if rows is None else each[rows] for each in (self._array, self._copy_on_gpu))
+        return torch.equal(now, then)
 
 
 class SampleGuard:

@@ -18,7 +18,6 @@ import re
 import sys
 import types
 import weakref
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -31,6 +30,7 @@ from nbperf._compat import autograd, loading, optim
 from nbperf.observe import reach
 from nbperf.observe.usercode import attributes_in, globals_in, is_user_class, is_user_file, names_in, nested_code
 from nbperf.speedups.guard.call_trace import CallTrace
+from nbperf.speedups.guard.saved_array import SavedArray
 from nbperf.speedups.guard.saved_values import SavedValues, is_plain
 
 _CONTAINERS = (
@@ -58,8 +58,6 @@ _HARMLESS = re.compile(
 #: Code that uses one of these can read an attribute by a computed name.
 _ANY_ATTRIBUTE = {"getattr", "setattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict"}
 _READS_RATE = {"param_groups", "get_last_lr"}
-#: Host values up to this size are copied. Larger ones are checked by a checksum.
-_MOST_COPIED_BYTES = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,14 +71,6 @@ class Limits:
     large_bytes: float = math.inf
     #: Whether the code may step an optimizer, and so read all its settings and its state.
     updates: bool = True
-
-
-def _host_values(array: Any) -> object:
-    if isinstance(array, torch.Tensor):
-        shape, array = array.shape, array.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
-    else:
-        shape, array = array.shape, np.ascontiguousarray(array)
-    return shape, array.tobytes() if array.nbytes <= _MOST_COPIED_BYTES else zlib.crc32(array.view(np.uint8))
 
 
 def _cell_values(cells: Sequence[types.CellType]) -> list[object]:
@@ -281,7 +271,7 @@ class Guard:
             self.large += [(path, array)] * read
         elif read or isinstance(array, torch.Tensor):
             self._bytes += array.nbytes
-            self._saved.add_read(functools.partial(_host_values, array), path)
+            self._saved.add_read(SavedArray(array).holds, path)
         return None
 
     def _visit_frame(self, path: str, frame: Any, read: bool) -> None:

@@ -29,6 +29,10 @@ _REPLAY_S = 6e-5
 _GRAPH_COST = 6
 #: What a graph, a recipe and 16 bits each have to gain.
 _GRAPH_GAIN, _RECIPE_GAIN, _HALF_GAIN = 1.1, 1.05, 1.15
+#: A graph is also kept if it is about as fast, and spares the host this long.
+_AS_FAST, _FREED_S = 1.03, 0.002
+#: A shorter call that gains nothing from a graph has nothing else to gain, and is not worth its guard.
+_BRIEF_S = 3e-4
 #: What is in use is checked again after this long, and then whenever the run's time has doubled.
 _FIRST_RECHECK_S = 20.0
 
@@ -64,6 +68,10 @@ class Choice:
     def has_nothing(self) -> bool:
         """Whether nothing gains, and nothing is left to try."""
         return not (self.needs_trials or self._candidates or self.recipe or self.replayed_s or self._gpu_matters)
+
+    @property
+    def is_too_brief(self) -> bool:
+        return not (self.needs_trials or self.recipe or self.has_graphs) and self.plain.total_s < _BRIEF_S
 
     def want(self, outputs: list[bool]) -> None:
         self.wanted = [a or b for a, b in itertools.zip_longest(self.wanted, outputs, fillvalue=False)]
@@ -228,8 +236,11 @@ class Choice:
             if why := trials.graph_disagreement(recipe, replay):
                 self._cannot_replay(recipe, f"in a replay {why}")
                 return None
-            seconds, self._gpu_matters = trials.timing(recipe, replay).total_s, True
-            return (graph, seconds) if seconds * _GRAPH_GAIN < eager.total_s else None
+            replayed, self._gpu_matters = trials.timing(recipe, replay), True
+            # Where the GPU takes as long either way, the host is free sooner for the rest of the step.
+            frees_host = eager.launch_s - replayed.launch_s > _FREED_S and replayed.total_s < _AS_FAST * eager.total_s
+            gains = frees_host or replayed.total_s * _GRAPH_GAIN < eager.total_s
+            return (graph, replayed.total_s) if gains else None
         return None
 
     def _use(self, trials: Trials, recipe: Recipe, eager: Timing, replayed: tuple[ModuleGraph, float] | None) -> None:

@@ -18,9 +18,8 @@ from nbperf.errors import describe
 from nbperf.hardware import machine
 from nbperf.speedups.data import pinning
 from nbperf.speedups.data.cache import Cache, ColumnCache, SampleCache, Unfit, has_columns
-from nbperf.speedups.data.fetch import Fetcher, Loaded, is_column
+from nbperf.speedups.data.fetch import Fetcher, Loaded
 from nbperf.speedups.data.finishing import Finisher
-from nbperf.speedups.data.pipelines import Images
 from nbperf.speedups.data.pool import Pool
 from nbperf.speedups.data.sample_guard import SampleGuard
 from nbperf.tools.fast.ledger import LIKELY, UNSURE, Ledger
@@ -170,7 +169,7 @@ class Feed:
 
     @property
     def keeps_on_gpu(self) -> bool:
-        return self.cache is not None and self._finisher.device.type == "cuda"
+        return self.cache is not None and self._finisher.device.type == "cuda" and not self._finisher.finishes_first
 
     @property
     def has_almost_all(self) -> bool:
@@ -199,6 +198,7 @@ class Feed:
     def release(self) -> None:
         self.close_pool()
         self.guard = self.fetcher = self.cache = None
+        self._finisher = Finisher()
 
     def judge_cache(self, seconds: float, plain_s: float) -> None:
         if len(self._served) < _JUDGED_BATCHES and self._hits > len(self._served):
@@ -255,6 +255,7 @@ class Feed:
         if len(missing) == len(indices):
             return self.accept(indices, loaded, random)
         assert cache is not None
+        self._prepare(loaded, random)
         if not self._keep(missing, loaded):
             return self.load_plainly(indices)
         self._review(loaded)
@@ -262,7 +263,8 @@ class Feed:
 
     def accept(self, indices: Sequence[int], loaded: Loaded, random: np.random.Generator) -> Any:
         """A whole batch that has just been loaded, here or by a worker."""
-        self._finisher.choose_device(loaded.batch, self.batch_size)
+        self._finisher.choose(loaded.batch, self.batch_size, len(self.dataset))
+        self._prepare(loaded, random)
         self.note(loaded, len(indices))
         self._review(loaded)
         if self.keeps and self._can_look_up(indices):
@@ -285,7 +287,7 @@ class Feed:
         if self.collate is not default_collate or not has_columns(loaded.batch, count):
             raise Unfit("its batches are not made of tensors with a row for each sample")
         home = self._finisher.device
-        if any(isinstance(each, Images) for each in autograd.flatten(loaded.batch, is_column)[0]):
+        if self._finisher.has_images:
             self._ledger.apply(BATCHED, self.name)
         if any(each.is_cuda for each in autograd.tensors_in(loaded.batch)):
             most = min(most, int(_GPU_SHARE * machine.gpu_room(autograd.tensors_in(loaded.batch)[0].device)[0]))
@@ -300,6 +302,12 @@ class Feed:
             self.stop_keeping(str(error) if isinstance(error, Unfit) else f"keeping them failed ({describe(error)})")
             return False
         return True
+
+    def _prepare(self, loaded: Loaded, random: np.random.Generator) -> None:
+        try:
+            self._finisher.prepare(loaded, random)
+        except Exception as error:
+            raise Unfinished(describe(error)) from None
 
     def _finish(self, get: Callable[[], Any], random: np.random.Generator, one_by_one: bool) -> Any:
         if one_by_one:

@@ -45,6 +45,8 @@ class ModuleCalls:
         self._name, self._shared, self._ledger = name, shared, shared.ledger
         #: Whether it runs as it is from now on, and its children are looked at in its place.
         self.descends = False
+        #: Whether it runs as it is from now on, with its children.
+        self._rests = False
         self._in_cell = shared.source, model
         self._audit, self._pace = ModuleAudit(), Pace(shared.ledger, shared.history.calls.get(self._in_cell, 0))
         candidates, store = Candidates(shared, self._pace, model), GraphStore(slots, shared.memory)
@@ -74,6 +76,8 @@ class ModuleCalls:
 
     def __call__(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make the call exactly once."""
+        if self._rests:
+            return call.function(call.module, *args, **kwargs)
         self._pace.count(shape := call.shape())
         try:
             graph = self._prepare(call, shape)
@@ -200,7 +204,10 @@ class ModuleCalls:
         if self.choice.needs_trials:
             self._lengths.check_again()
         self.choice.run_trials(audited, self._forward_s)
-        if self.choice.has_nothing:
+        if self.choice.is_too_brief and audited.no_graph is None:
+            self._rests = True
+            self.release()
+        elif self.choice.has_nothing:
             self._descend()
         if self.choice.replayed_s is None or self._audit.result is None:
             return None

@@ -26,7 +26,7 @@ class _Group:
     def __init__(self, ledger: Ledger, name: str, function: Callable[..., Any]) -> None:
         self._ledger, self._name, self._function = ledger, name, function
         self._label = "fused optimizer" if name in updates.FUSED else "graphed optimizer"
-        self._quick: Callable[..., bool] | None = updates.FUSED.get(name) or UpdateGraph(function)
+        self._quick: Callable[..., bool] | None = updates.FUSED.get(name, lambda: UpdateGraph(function))()
         self._plain_times: list[float] = []
         self._times: list[float] = []
         self._plain_s = 0.0
@@ -72,6 +72,7 @@ class OptimizerDoor:
     def install(self, patches: Patches) -> None:
         for module, name in updates.functions():
             patches.wrap(module, name, functools.partial(self._standing_in, name))
+        patches.wrap(*updates.ENTER_LABEL, updates.without_idle_labels)
 
     def release(self) -> None:
         self._groups.clear()

@@ -30,6 +30,7 @@ from nbperf.observe.frameworks import Frameworks
 from nbperf.observe.workload import Workload
 from nbperf.report import units
 from nbperf.report.progress import Progress
+from nbperf.tools.fast import clipping
 from nbperf.tools.fast.data import FastData
 from nbperf.tools.fast.ledger import Ledger
 from nbperf.tools.fast.loaders import LoaderDoor
@@ -82,14 +83,17 @@ class Session:
         self._steps = StepDoor(self._shared, self._modules, self._is_open, self._on_call)
         self._patches, self._exits = Patches(), contextlib.ExitStack()
         self._thread: int | None = None
-        self._process, self._next_poll = os.getpid(), clock() + _POLL_S
+        self._next_poll = clock() + _POLL_S
         self._wall_s = 0.0
         self._updated: set[int] = set()
         self._holds_modules = False
 
     def _is_open(self) -> bool:
         """Not for other threads and forked workers, nor while another tool measures the code as written."""
-        return threading.get_ident() == self._thread and os.getpid() == self._process and not watch.is_measuring()
+        return threading.get_ident() == self._thread and not watch.is_measuring()
+
+    def close_in_child(self) -> None:
+        self._thread = None
 
     def _precisions(self, device: torch.device) -> tuple[torch.dtype | None, bool]:
         present = machine.gpu_in_use(device.index) if device.type == "cuda" else None
@@ -200,6 +204,7 @@ class Session:
             patches = exits.enter_context(self._patches)
             for each in (self._loaders, self._optimizers, self._modules, self._steps):
                 each.install(patches)
+            clipping.install(patches, self._ledger, self._steps.admits)
             patches.wrap(*autograd.RUN_BACKWARD, self._backward)
             patches.wrap(*dynamo.CAPTURE_CALL, self._unpatched)
             exits.enter_context(dynamo.compile_callbacks(lambda *why: patches.lift(), lambda *why: patches.reapply()))
@@ -245,6 +250,15 @@ class Session:
         device = self._modules.device or (torch.device("cuda", in_use[0]) if in_use else torch.device("cpu"))
         notes = [f"The precision is that of a {self._gpu.name}, but the times are this GPU's."] if self._gpu else []
         return FastReport(data, found, machine.environment(device, ask_driver=False), tuple(notes))
+
+
+def _after_fork() -> None:
+    for session in _RUNNING:
+        session.close_in_child()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from nbperf.hardware import machine
+from nbperf.speedups.data import finishing
 
 CACHE, WORKERS = "sample cache", "loader workers"
 
@@ -148,6 +149,27 @@ def images(pipeline, sample="pipeline(Image.fromarray(pictures[i]))", sizes=1):
 def test_a_pipeline_without_draws_gives_the_same_images(twins, before, batched):
     result = twins(before, cell())
     assert CACHE in result.names and ("batched transforms" in result.names) is batched
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("most_bytes", [0, 2**21], ids=["kept unfinished", "kept finished"])
+def test_each_part_of_a_data_set_keeps_its_own_pipeline(twins, monkeypatch, most_bytes):
+    monkeypatch.setattr(finishing, "_MOST_FINISHED_BYTES", most_bytes)
+    pipelines = "[T.Compose([T.ToTensor(), T.Normalize([mean], [0.2])]) for mean in (0.1, 0.9)]"
+    before = images(pipelines, "pipeline[i >= 40](pictures[i])") + "loader = DataLoader(data, 8)"
+    assert (CACHE in twins(before, cell("pass", "batch[0].zero_()")).names) is bool(most_bytes)
+
+
+@pytest.mark.full
+def test_a_pipeline_that_gets_a_flip_later_draws_it_each_time(twins):
+    pipeline = "[T.Compose([T.RandomHorizontalFlip()] * flips + [T.ToTensor()]) for flips in (0, 1)]"
+    before = images(pipeline, "pipeline[i >= 40](Image.fromarray(pictures[i]))") + "loader = DataLoader(data, 8)"
+    epochs = twins.outcome("%%fast -q\n", before, "for _ in range(4): seen.append(torch.cat([x for x, _ in loader]))")[
+        0
+    ][-1]
+    assert (
+        all(torch.equal(each[:40], epochs[0][:40]) for each in epochs) and len(torch.stack(epochs).unique(dim=0)) == 4
+    )
 
 
 @pytest.mark.full

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from nbperf.tools.fast import clipping
+
 OPTIMIZERS = {
     "Adam(weights, weight_decay=0.1, amsgrad=True)": "fused",
     "AdamW(weights, maximize=True)": "fused",
@@ -45,3 +47,29 @@ def test_a_gradient_in_another_layout(twins):
         "opt.step", "if epoch == 4: model.head.weight.grad = model.head.weight.grad.t().contiguous().t()\nopt.step"
     )
     twins("opt = torch.optim.Adam(model.parameters(), 0.01)", twins.loop("pass", step))
+
+
+def test_counters_that_are_loaded_or_set_in_the_loop(twins):
+    epoch = "if epoch == 2: saved = copy.deepcopy(opt.state_dict())\nif epoch == 4: opt.load_state_dict(saved)\n"
+    epoch += "if epoch == 5: opt.state[model.head.bias]['step'].fill_(1)"
+    assert "fused optimizer" in twins("opt = torch.optim.Adam(model.parameters(), 0.01)", twins.loop(epoch)).names
+
+
+def test_a_profiler_in_the_cell_sees_the_optimizers_labels(twins):
+    cell = "with torch.profiler.profile() as p: opt.step()\nseen.append(sum('SGD.step' in each.name for each in p.events()))"
+    twins("", cell + "\nassert seen == [1]")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "in_one_piece"),
+    [
+        ("model.parameters(), 0.1", True),
+        ("model.parameters(), 0.01, 'inf'", True),
+        ("list(model.parameters())[1:], 0.1", False),
+        ("[*model.parameters(), model.head.bias], 0.1", False),
+    ],
+)
+def test_clipping_gives_the_same_norm_and_gradients(twins, monkeypatch, arguments, in_one_piece):
+    monkeypatch.setattr(clipping, "_FEWEST", 2)
+    step = twins.step.replace("opt.step", f"seen.append(nn.utils.clip_grad_norm_({arguments}).item())\nopt.step")
+    assert (clipping.CLIPPING in twins("", twins.loop("pass", step)).names) is in_one_piece

@@ -1,0 +1,55 @@
+"""An array's values as they were at one moment, compared where they lie and without a further copy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+#: Shorter rows are gathered, and compared in one piece.
+_LONG_ROW_BYTES = 512
+
+
+def _as_numpy(array: Any) -> np.ndarray[Any, Any]:
+    """A tensor as the bytes of each value, since NumPy lacks some of torch's types."""
+    if isinstance(array, torch.Tensor):
+        return array.detach().cpu().resolve_conj().resolve_neg().unsqueeze(-1).view(torch.uint8).numpy()
+    return np.asarray(array)
+
+
+class SavedArray:
+    """Of a NumPy array or a tensor. Bits are compared, so a NaN is equal to itself."""
+
+    def __init__(self, array: Any) -> None:
+        self._array, values = array, _as_numpy(array)
+        self._layout = self._layout_now()
+        self._axes = sorted(range(values.ndim), key=lambda axis: -abs(values.strides[axis]))
+        self._has_long_rows = self._axes[:1] == [0] and values.nbytes >= _LONG_ROW_BYTES * len(values) > 0
+        ordered = values.transpose(self._axes)
+        self._bytes = ordered.tobytes()
+        #: The array's own memory, where that is one block on the host.
+        is_shared = not isinstance(array, torch.Tensor) or values.ctypes.data == array.data_ptr()
+        self._memory = ordered if is_shared and ordered.flags.c_contiguous else None
+
+    def _layout_now(self) -> object:
+        array = self._array
+        place = (array.stride(), array.data_ptr()) if isinstance(array, torch.Tensor) else array.strides
+        return array.shape, array.dtype, place
+
+    def holds(self, rows: Sequence[int] | None = None) -> bool:
+        """Whether those rows, or all, are as they were."""
+        if self._layout_now() != self._layout:
+            return False
+        now: Any = _as_numpy(self._array).transpose(self._axes) if self._memory is None else self._memory
+        # bytes.startswith is a memcmp with any buffer.
+        if rows is None:
+            return self._bytes.startswith(now if now.flags.c_contiguous else now.tobytes())
+        if self._has_long_rows and self._memory is not None:
+            count, starts_with = len(now), self._bytes.startswith
+            size = now.nbytes // count
+            return all(starts_with(now[row, ...], row % count * size) for row in rows)
+        then = np.frombuffer(self._bytes, now.dtype).reshape(now.shape)
+        chosen: Any = (*[slice(None)] * self._axes.index(0), np.asarray(rows))
+        return bool(now[chosen].tobytes() == then[chosen].tobytes())
