@@ -20,6 +20,7 @@ from nbperf.speedups.recipes import Recipe, fresh_casts
 Tensors = Sequence[torch.Tensor]
 #: A gradient whose size is a multiple of this leaves the next one aligned for vector loads.
 _ALIGNMENT = 4
+_SEQUENCES = {list, tuple}
 
 
 class Substituting(TorchFunctionMode):
@@ -32,12 +33,15 @@ class Substituting(TorchFunctionMode):
         self._by_id = dict(zip(map(id, weights), self.views, strict=True))
 
     def _swap(self, value: Any) -> Any:
-        return (
-            type(value)(map(self._swap, value)) if type(value) in (list, tuple) else self._by_id.get(id(value), value)
-        )
+        return type(value)(map(self._swap, value)) if type(value) in _SEQUENCES else self._by_id.get(id(value), value)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*self._swap(args), **{name: self._swap(each) for name, each in (kwargs or {}).items()})
+        if func is torch.tensor and len(args) == 1 and type(args[0]) in (bool, int, float):
+            return torch.full((), *args, **kwargs or {})  # A graph can hold a fill, but no copy from the host.
+        # A call is recorded under a tracer, which makes each call of a Python function here slow.
+        is_flat = _SEQUENCES.isdisjoint(map(type, args))
+        args = map(self._by_id.get, map(id, args), args) if is_flat else self._swap(args)
+        return func(*args, **{name: self._swap(each) for name, each in kwargs.items()} if kwargs else {})
 
     def active(self) -> contextlib.AbstractContextManager[object]:
         return self if self.views else contextlib.nullcontext()

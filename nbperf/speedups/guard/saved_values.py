@@ -43,6 +43,9 @@ class SavedValues:
         self._containers: list[Any] = []
         self._copies: list[Any] = []
         self._item_names: list[Callable[[Any], str]] = []
+        #: The same containers for the quick check: the empty ones, as most tables of hooks are, and the others.
+        self._empty: list[Any] = []
+        self._filled: tuple[list[Any], list[Any]] = [], []
         self._reads: list[tuple[Callable[[], object], object, str]] = []
         self.tensors: list[torch.Tensor] = []
         self._addresses: list[int] = []
@@ -70,6 +73,11 @@ class SavedValues:
         self._containers.append(container)
         self._copies.append(dict(container) if isinstance(container, dict) else type(container)(container))
         self._item_names.append(item_name)
+        if not container:
+            self._empty.append(container)
+            return
+        self._filled[0].append(container)
+        self._filled[1].append(self._copies[-1])
         if not isinstance(container, set):
             # `==` would take a tensor for another of the same value.
             for key, value in list(container.items() if isinstance(container, dict) else enumerate(container)):
@@ -100,7 +108,8 @@ class SavedValues:
                     return False
                 self._values = now
             return (
-                self._containers == self._copies
+                not any(self._empty)
+                and operator.eq(*self._filled)
                 and not any(map(operator.contains, *self._absent[:2]))
                 and all(read() == value for read, value, _ in self._reads)
                 and list(map(_address, self.tensors)) == self._addresses

@@ -31,6 +31,7 @@ PENALTY = "x = x.to(device).requires_grad_()\n" + calling("out := model(x)").rep
 FOLLOWED = {
     "nothing special": ("", "pass", STEP),
     "an annealed global": (hidden("return h * beta"), "beta = 1 - epoch // 3 / 5", STEP),
+    "a number made a tensor": (hidden("return h * torch.tensor(beta, device=h.device) + torch.tensor(2, device=device) // 3"), "beta = 1 - epoch // 3 / 5", STEP),
     "a late print": (hidden("if epoch == 4: print(h.shape)", "return h"), "pass", STEP),
     "an effect of the short batch alone": ("short = []\n" + hidden("if len(h) < 8: short.append(1)", "return h"), "seen.append(len(short))", STEP),
     "an activation kept for the short batch alone": (hidden("if len(h) < 8: self.kept = h.mean()", "return h"), "pass", STEP.replace("loss.back", "if len(x) < 8: loss = loss + model.kept\nloss.back")),
