@@ -2,7 +2,18 @@
 
 import torch
 
-from nbperf.tools.fast import candidates, choice, feed, ledger, optimizers, pace, run, shared, steps, trials
+from nbperf.tools.fast import (
+    batch_source,
+    call_rate,
+    candidates,
+    chooser,
+    ledger,
+    optimizers,
+    run,
+    run_state,
+    steps,
+    trials,
+)
 
 
 def install(monkeypatch, step_graphs=False):
@@ -18,18 +29,18 @@ def install(monkeypatch, step_graphs=False):
         monkeypatch.setattr(steps, name, value)
     monkeypatch.setattr(ledger.Ledger, "affords", lambda *args, **options: True)
     for name in ("_GRAPH_GAIN", "_RECIPE_GAIN", "_HALF_GAIN", "_REPLAY_S", "_BRIEF_S"):
-        monkeypatch.setattr(choice, name, 0)
+        monkeypatch.setattr(chooser, name, 0)
     monkeypatch.setattr(trials.Timing, "gpu_bound", False)
     monkeypatch.setattr(trials, "_LAG_S", 60)
-    monkeypatch.setattr(pace.Pace, "calls_left", 10**6)
-    monkeypatch.setattr(run, "HISTORY", shared.History())
+    monkeypatch.setattr(call_rate.CallRate, "calls_left", 10**6)
+    monkeypatch.setattr(run, "HISTORY", run_state.History())
     monkeypatch.setattr(candidates.Candidates, "is_due", lambda self, *times: bool(self))
     monkeypatch.setattr(candidates, "_COMPILING_S", 1e12)
-    monkeypatch.setattr(choice.Choice, "worth_recording", lambda self, seen, _: seen > 1 and self.store.can_record)
-    monkeypatch.setattr(feed.Feed, "_left_s", 100.0)
-    monkeypatch.setattr(feed.Feed, "_worker_count", 2)
-    monkeypatch.setattr(feed.Feed, "_worth_workers", lambda self: self._may_fork)
-    monkeypatch.setattr(feed.Feed, "judge_cache", lambda *args: None)
+    monkeypatch.setattr(chooser.Chooser, "worth_recording", lambda self, seen, _: seen > 1 and self.store.can_record)
+    monkeypatch.setattr(batch_source.BatchSource, "_left_s", 100.0)
+    monkeypatch.setattr(batch_source.BatchSource, "_worker_count", 2)
+    monkeypatch.setattr(batch_source.BatchSource, "_worth_workers", lambda self: self._may_fork)
+    monkeypatch.setattr(batch_source.BatchSource, "judge_cache", lambda *args: None)
     monkeypatch.setattr("nbperf.tools.fast.loaders._JUDGED_BATCHES", 0)
     monkeypatch.setattr(optimizers, "_TIMED_STEPS", 10**9)
     if not torch.cuda.is_available():

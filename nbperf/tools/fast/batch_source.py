@@ -56,7 +56,7 @@ def innermost(dataset: Any) -> Any:
     return dataset
 
 
-class Feed:
+class BatchSource:
     def __init__(self, dataset: Any, collate: Callable[..., Any], ledger: Ledger, exact: bool) -> None:
         self.dataset, self.collate, self._ledger, self._exact = dataset, collate, ledger, exact
         self.name = f"{type(innermost(dataset)).__name__}[{len(dataset)}]"

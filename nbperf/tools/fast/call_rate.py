@@ -16,7 +16,7 @@ from nbperf.tools.fast.ledger import Ledger
 _USUAL_SHAPES = 2
 
 
-class Pace:
+class CallRate:
     """``earlier_calls`` is how many the same cell made the last time that it ran to its end."""
 
     def __init__(self, ledger: Ledger, earlier_calls: int) -> None:

@@ -15,8 +15,8 @@ from nbperf.speedups.compiled.job import CompiledCall
 from nbperf.speedups.graphs.module_audit import Audited, ModuleAudit
 from nbperf.speedups.guard.call_trace import CallTrace
 from nbperf.speedups.recipes import Recipe, fresh_casts
-from nbperf.tools.fast.pace import Pace
-from nbperf.tools.fast.shared import Shared
+from nbperf.tools.fast.call_rate import CallRate
+from nbperf.tools.fast.run_state import RunState
 
 #: About what a recipe's trials take, in whole passes.
 _TRIAL_COST = 7
@@ -39,8 +39,8 @@ _MOST_COMPILES = 2
 class Candidates:
     """``model`` describes the call in a way that holds for a model that is built again."""
 
-    def __init__(self, shared: Shared, pace: Pace, model: Hashable) -> None:
-        self._shared, self._pace, self._model = shared, pace, model
+    def __init__(self, shared: RunState, rate: CallRate, model: Hashable) -> None:
+        self._shared, self._rate, self._model = shared, rate, model
         self._recipes: list[Recipe] = []
         self._compiling: Recipe | None = None
         self._compiles = 0
@@ -125,24 +125,24 @@ class Candidates:
         return _TRIAL_COST * plain_s + _LOADING_S * self.loads(self._recipes[0])
 
     def _matters(self, now_s: float) -> bool:
-        return now_s >= max(_SHORTEST_S, _LEAST_SHARE * self._pace.period_s)
+        return now_s >= max(_SHORTEST_S, _LEAST_SHARE * self._rate.period_s)
 
     def may_pay(self, plain_s: float, now_s: float) -> bool:
-        saving_s = _HOPED_SAVING * now_s * self._pace.calls_left
+        saving_s = _HOPED_SAVING * now_s * self._rate.calls_left
         return bool(self) and self._matters(now_s) and saving_s > self._cost_s(plain_s)
 
     def is_due(self, plain_s: float, now_s: float) -> bool:
-        return self.may_pay(plain_s, now_s) and self._pace.affords(self._cost_s(plain_s))
+        return self.may_pay(plain_s, now_s) and self._rate.affords(self._cost_s(plain_s))
 
     # Compiling.
 
     def is_worth_compiling(self, now_s: float) -> bool:
-        pace, shared = self._pace, self._shared
+        rate, shared = self._rate, self._shared
         if self._compiling or self._compiles >= _MOST_COMPILES or shared.exact or shared.second_derivatives:
             return False
-        calls_then = pace.calls_left - _COMPILING_S / max(pace.period_s, _SHORTEST_S)
+        calls_then = rate.calls_left - _COMPILING_S / max(rate.period_s, _SHORTEST_S)
         pays = _HOPED_SAVING * now_s * calls_then > 2 * _CHANGE_OVER_S and self._matters(now_s)
-        return pays and not pace.shapes_vary and pace.affords(_CHANGE_OVER_S)
+        return pays and not rate.shapes_vary and rate.affords(_CHANGE_OVER_S)
 
     def compile(self, recipe: Recipe, call: Call, audit: ModuleAudit, wanted: list[bool]) -> None:
         """Begin to, in another process. With several outputs' gradients, it could give zeros in place of none."""

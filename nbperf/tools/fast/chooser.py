@@ -16,10 +16,10 @@ from nbperf.speedups.graphs.module_audit import Audited, ModuleAudit
 from nbperf.speedups.graphs.module_graph import ModuleGraph
 from nbperf.speedups.loss_scaling import LossScale
 from nbperf.speedups.recipes import COMPILED, Recipe
+from nbperf.tools.fast.call_rate import CallRate
 from nbperf.tools.fast.candidates import Candidates
 from nbperf.tools.fast.graph_store import Changed, GraphStore
-from nbperf.tools.fast.pace import Pace
-from nbperf.tools.fast.shared import Shared
+from nbperf.tools.fast.run_state import RunState
 from nbperf.tools.fast.trials import SENSITIVE, Sample, Timing, Trials
 
 GRAPHS = "CUDA graphs"
@@ -37,11 +37,11 @@ _BRIEF_S = 3e-4
 _FIRST_RECHECK_S = 20.0
 
 
-class Choice:
+class Chooser:
     def __init__(
-        self, name: str, shared: Shared, pace: Pace, audit: ModuleAudit, candidates: Candidates, store: GraphStore
+        self, name: str, shared: RunState, rate: CallRate, audit: ModuleAudit, candidates: Candidates, store: GraphStore
     ) -> None:
-        self._name, self._shared, self._ledger, self._pace = name, shared, shared.ledger, pace
+        self._name, self._shared, self._ledger, self._rate = name, shared, shared.ledger, rate
         self._audit, self._candidates, self.store = audit, candidates, store
         self.recipe, self.scale = Recipe(), LossScale()
         #: Which outputs get a gradient.
@@ -122,11 +122,11 @@ class Choice:
         assert self.replayed_s is not None
         if self.store and self._candidates.may_pay(self.plain.total_s, self.now_s):  # Its graphs would replace them.
             return False
-        to_come = self._pace.calls_left * (sightings - 1) / self.store.lookups if sightings > 1 else 0
+        to_come = self._rate.calls_left * (sightings - 1) / self.store.lookups if sightings > 1 else 0
         saving_s, cost_s = min(self.plain.total_s, self.eager.total_s) - self.replayed_s, self.store.recording_s
         if (1 + to_come) * saving_s < 1.5 * cost_s or not to_come or not self.store.can_record:
             return False
-        return self._pace.affords(cost_s) and self._make_room(audited, self.eager)
+        return self._rate.affords(cost_s) and self._make_room(audited, self.eager)
 
     def _make_room(self, audited: Audited, eager: Timing) -> bool:
         if fits := self._shared.memory.has_room(audited.device, eager.bytes, self.plain.bytes):
@@ -147,24 +147,24 @@ class Choice:
         if self.needs_trials:
             is_wanted = self.recipe.compiled is None or self.recipe.compiled.takes(call)
         else:
-            is_wanted = self._candidates.takes(call) or (self._is_worth_compiling and self._pace.repeats_shape)
-        self._sample = Sample(call, self._pace.calls) if is_wanted else None
+            is_wanted = self._candidates.takes(call) or (self._is_worth_compiling and self._rate.repeats_shape)
+        self._sample = Sample(call, self._rate.calls) if is_wanted else None
         return self._sample
 
     def run_trials(self, audited: Audited, forward_s: float) -> None:
         """Those that are due. ``forward_s`` is the host's time for a forward pass."""
         if self._candidates.has_compiled:
-            with self._pace.spending(), self._compiling():
+            with self._rate.spending(), self._compiling():
                 self._candidates.load_compiled()
-        if (sample := self._sample) is None or not sample.is_complete(self._pace.calls):
+        if (sample := self._sample) is None or not sample.is_complete(self._rate.calls):
             return
         if self.needs_trials:
-            due = self._pace.affords(_GRAPH_COST * min(self._pace.period_s, 3 * forward_s))
+            due = self._rate.affords(_GRAPH_COST * min(self._rate.period_s, 3 * forward_s))
         else:
             due = not self._candidates or self._candidates.is_due(self.plain.total_s, self.now_s)
         if not due:
             return
-        with self._pace.spending():
+        with self._rate.spending():
             trials = Trials(sample, audited, self.scale)
             if not sample.is_finite:
                 self._sample = None

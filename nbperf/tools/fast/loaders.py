@@ -24,7 +24,7 @@ from nbperf.errors import describe
 from nbperf.observe import loaders
 from nbperf.speedups.data.fetch import Loaded
 from nbperf.speedups.data.pool import Pool
-from nbperf.tools.fast.feed import RECEIVING_S, WORKERS, Feed, Unfinished, innermost
+from nbperf.tools.fast.batch_source import RECEIVING_S, WORKERS, BatchSource, Unfinished, innermost
 from nbperf.tools.fast.ledger import LOADERS, Ledger
 
 #: Their order is settled by the first batch, so they can be asked ahead.
@@ -35,7 +35,7 @@ _SETTLED = (
     data.WeightedRandomSampler,
     data.DistributedSampler,
 )
-_MOST_FEEDS = 8
+_MOST_SOURCES = 8
 #: Workers that fast has added are judged after this many batches.
 _JUDGED_BATCHES = 24
 
@@ -54,15 +54,15 @@ def _fits(loader: DataLoader[Any], exact: bool) -> bool:
 
 
 class _Pass:
-    """Once the feed is off, as after the cell, it loads as the loader itself would."""
+    """Once its source is off, as after the cell, it loads as the loader itself would."""
 
-    def __init__(self, loader: DataLoader[Any], feed: Feed, ledger: Ledger, exact: bool, seeded: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], source: BatchSource, ledger: Ledger, exact: bool, seeded: bool) -> None:
         began, spent = clock(), ledger.spent_s
-        self._loader, self._feed, self._ledger, self._exact = loader, feed, ledger, exact
+        self._loader, self._source, self._ledger, self._exact = loader, source, ledger, exact
         self._batches: Iterator[Sequence[int]] = iter(loader.batch_sampler)  # type: ignore[arg-type]
         self._generator = torch.Generator().set_state((loader.generator or torch.default_generator).get_state())
         seed = loading.draw_base_seed(loader.generator if seeded else self._generator)
-        self._random = np.random.default_rng([seed, feed.batches])
+        self._random = np.random.default_rng([seed, source.batches])
         self._own_workers, self._pins = loader.num_workers, loader.pin_memory and torch.cuda.is_available()
         self._pool: Pool | None = None
         self._periods: list[float] = []
@@ -70,10 +70,10 @@ class _Pass:
         self._handed_out: float | None = None
         self._left_at = self._before_s = 0.0
         self.finished = self._starts_workers = False
-        if self._own_workers and feed.guard is not None and not feed.has_almost_all:
+        if self._own_workers and source.guard is not None and not source.has_almost_all:
             self._use_workers(self._own_workers, prefetch_factor=loader.prefetch_factor)
         elif self._own_workers:  # Those would have asked the sampler by now.
-            feed.close_pool()
+            source.close_pool()
             self._ahead += itertools.islice(self._batches, self._own_workers * (loader.prefetch_factor or 1))
         self._opening_s = clock() - began - (ledger.spent_s - spent)
 
@@ -88,16 +88,16 @@ class _Pass:
         return self._pool is not None
 
     def _use_workers(self, count: int, **options: Any) -> None:
-        feed = self._feed
-        assert feed.fetcher is not None
-        if feed.pool is not None and (feed.pool.count != count or (self._exact and self._own_workers)):
-            feed.close_pool()
-        elif feed.pool is not None or not self._own_workers:
-            self._ledger.apply("lasting workers" if self._own_workers else WORKERS, feed.name)
-        self._starts_workers = feed.pool is None
-        self._pool = feed.pool = feed.pool or Pool(feed.fetcher, count, self._generator, self._pins, **options)
-        self._pool.start(self._batches, stop_early=feed.keeps)
-        feed.owner = weakref.ref(self)
+        source = self._source
+        assert source.fetcher is not None
+        if source.pool is not None and (source.pool.count != count or (self._exact and self._own_workers)):
+            source.close_pool()
+        elif source.pool is not None or not self._own_workers:
+            self._ledger.apply("lasting workers" if self._own_workers else WORKERS, source.name)
+        self._starts_workers = source.pool is None
+        self._pool = source.pool = source.pool or Pool(source.fetcher, count, self._generator, self._pins, **options)
+        self._pool.start(self._batches, stop_early=source.keeps)
+        source.owner = weakref.ref(self)
 
     def _leave_workers(self, *unserved: Sequence[int]) -> None:
         assert self._pool is not None
@@ -107,34 +107,34 @@ class _Pass:
         batches = self._loader.batch_sampler
         settled = type(batches) is data.BatchSampler and type(batches.sampler) in _SETTLED
         forks = loaders.start_method(self._loader) == "fork" and not multiprocessing.current_process().daemon
-        return settled and forks and not self._ahead and not self._feed.off and not self._feed.is_taken
+        return settled and forks and not self._ahead and not self._source.off and not self._source.is_taken
 
     def _receive(self, pool: Pool) -> tuple[Sequence[int], Loaded | None]:
         """Without a batch, it has to be loaded here."""
-        feed, indices = self._feed, pool.ordered[0]
+        source, indices = self._source, pool.ordered[0]
         if self._own_workers:
             return indices, pool.receive()
-        feed.check(indices)
-        if feed.pool is not pool:
+        source.check(indices)
+        if source.pool is not pool:
             return pool.ordered.popleft(), None
         try:
             loaded = pool.receive()
         except Exception as error:
-            feed.stop_forking(f"a worker failed ({describe(error, 120)})")
+            source.stop_forking(f"a worker failed ({describe(error, 120)})")
             return indices, None
         if loaded.effect or (loaded.drew and self._exact):
-            feed.stop_forking(f"loading a sample {loaded.effect or 'draws random numbers'}")
+            source.stop_forking(f"loading a sample {loaded.effect or 'draws random numbers'}")
             return indices, None
         return indices, loaded
 
     def _next(self) -> tuple[Sequence[int], Any]:
-        feed = self._feed
-        if self._pool is not None and feed.pool is not self._pool:
+        source = self._source
+        if self._pool is not None and source.pool is not self._pool:
             self._leave_workers()
         if not self._own_workers and self._pool is None:
-            if feed.worth_a_guard():
-                feed.build_guard(0)
-            if (count := feed.workers_to_start()) and self._may_add_workers():
+            if source.worth_a_guard():
+                source.build_guard(0)
+            if (count := source.workers_to_start()) and self._may_add_workers():
                 with self._ledger.spending():
                     self._use_workers(count)
         loaded = None
@@ -149,34 +149,34 @@ class _Pass:
             if not self._ahead:
                 raise StopIteration
             indices = self._ahead.popleft()
-        feed.batch_size = max(feed.batch_size, len(indices))
+        source.batch_size = max(source.batch_size, len(indices))
         try:
             if loaded is not None:
-                return indices, feed.accept(indices, loaded, self._random)
-            return indices, feed.load(indices, self._random, checks=not self._own_workers)
+                return indices, source.accept(indices, loaded, self._random)
+            return indices, source.load(indices, self._random, checks=not self._own_workers)
         except Unfinished as error:
-            feed.give_up(f"transforming a whole batch failed ({error})")
-        return indices, feed.load_plainly(indices)
+            source.give_up(f"transforming a whole batch failed ({error})")
+        return indices, source.load_plainly(indices)
 
     @untraced
     def __next__(self) -> Any:
-        feed, ledger = self._feed, self._ledger
+        source, ledger = self._source, self._ledger
         began, spent, gap_s = clock(), ledger.spent_s, None
         if self._handed_out is not None:
             gap_s = ledger.plain_clock() - self._handed_out
-            feed.gaps.append(max(0.0, began - self._left_at))
-        if feed.batches == 1 and not feed.off:
-            feed.planned = max(
+            source.gaps.append(max(0.0, began - self._left_at))
+        if source.batches == 1 and not source.off:
+            source.planned = max(
                 *ledger.planned(), len(self._loader) if isinstance(self._loader.batch_sampler, Sized) else 0
             )
-        was_plain = self._pool is None and not (feed.keeps or feed.slices)
+        was_plain = self._pool is None and not (source.keeps or source.slices)
         try:
             indices, batch = self._next()
         except StopIteration:
             self.finished = True
             raise
         batch = loading.pinned(batch) if self._pins else batch
-        feed.batches += 1
+        source.batches += 1
         if self._own_workers or not was_plain:
             self._account(len(indices), clock() - began - (ledger.spent_s - spent), gap_s)
         self._handed_out, self._left_at = ledger.plain_clock(), clock()
@@ -184,31 +184,33 @@ class _Pass:
 
     def _account(self, count: int, seconds: float, gap_s: float | None) -> None:
         """``gap_s`` is what the loop as written would have taken since the last batch, or ``None`` before the first."""
-        feed, workers = self._feed, self._own_workers
-        plain_s = whole_s = feed.sample_s * count
+        source, workers = self._source, self._own_workers
+        plain_s = whole_s = source.sample_s * count
         if gap_s is None:
             seconds += self._opening_s
-            if workers and self._pool is not None and self._starts_workers and not feed.startup_s:
-                feed.startup_s = seconds
-            plain_s = max(plain_s, feed.startup_s) if workers else plain_s
+            if workers and self._pool is not None and self._starts_workers and not source.startup_s:
+                source.startup_s = seconds
+            plain_s = max(plain_s, source.startup_s) if workers else plain_s
         elif workers:
             plain_s = max(RECEIVING_S, plain_s / workers - gap_s)
         self._ledger.saved_s[LOADERS] += plain_s - seconds
         if self._pool is None:
-            feed.judge_cache(seconds, max(1e-9, whole_s / (workers or 1) + feed.startup_s * count / len(feed.dataset)))
+            source.judge_cache(
+                seconds, max(1e-9, whole_s / (workers or 1) + source.startup_s * count / len(source.dataset))
+            )
         elif not workers and len(self._periods) < _JUDGED_BATCHES and gap_s is not None:
-            self._periods.append(seconds + feed.gaps[-1])
+            self._periods.append(seconds + source.gaps[-1])
             if len(self._periods) == 1:
-                self._before_s = whole_s + statistics.median(feed.gaps)
+                self._before_s = whole_s + statistics.median(source.gaps)
             elif len(self._periods) == _JUDGED_BATCHES and statistics.median(self._periods) > self._before_s:
-                feed.stop_forking("the loop was no faster with them")
+                source.stop_forking("the loop was no faster with them")
 
 
 class LoaderDoor:
     def __init__(self, ledger: Ledger, exact: bool, is_open: Callable[[], bool]) -> None:
         self._ledger, self._exact, self._is_open = ledger, exact, is_open
         #: By data set and collate function, since a loader may be built anew for each pass. The latest is last.
-        self._feeds: dict[tuple[int, int], Feed] = {}
+        self._sources: dict[tuple[int, int], BatchSource] = {}
         self._seeded: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
     def install(self, patches: Patches) -> None:
@@ -216,57 +218,57 @@ class LoaderDoor:
             @functools.wraps(original)
             @untraced
             def iterate(loader: DataLoader[Any]) -> Any:
-                feed = self._feed(loader) if self._is_open() else None
-                if feed is None:
+                source = self._source(loader) if self._is_open() else None
+                if source is None:
                     return original(loader)
                 seeded = not (loader.persistent_workers and loader in self._seeded)  # Those are seeded only once.
                 self._seeded.add(loader)
-                return _Pass(loader, feed, self._ledger, self._exact, seeded)
+                return _Pass(loader, source, self._ledger, self._exact, seeded)
 
             return iterate
 
         patches.wrap(DataLoader, "__iter__", standing_in)
 
-    def _feed(self, loader: DataLoader[Any]) -> Feed | None:
+    def _source(self, loader: DataLoader[Any]) -> BatchSource | None:
         """The one that is to serve this pass, if any is."""
         if not _fits(loader, self._exact):
             return None
         key = id(loader.dataset), id(loader.collate_fn)
-        known = self._feeds.pop(key) if key in self._feeds else None
-        feed = self._feeds[key] = known or Feed(loader.dataset, loader.collate_fn, self._ledger, self._exact)
+        known = self._sources.pop(key) if key in self._sources else None
+        source = self._sources[key] = known or BatchSource(loader.dataset, loader.collate_fn, self._ledger, self._exact)
         # The user's workers see the tensors as they were when the pass began.
-        feed.slices &= not (self._exact and loader.num_workers)
-        if len(self._feeds) > _MOST_FEEDS:
-            self._close(self._feeds.pop(next(iter(self._feeds))))
-        if feed.is_taken:
+        source.slices &= not (self._exact and loader.num_workers)
+        if len(self._sources) > _MOST_SOURCES:
+            self._close(self._sources.pop(next(iter(self._sources))))
+        if source.is_taken:
             return None
         began = clock()
-        feed.check(None)
+        source.check(None)
         self._ledger.saved_s[LOADERS] -= clock() - began
-        if feed.off:
-            feed.release()
-        elif loader.num_workers and not feed.slices and feed.guard is None and feed.may_retry:
-            feed.build_guard(loader.num_workers)
-        return None if feed.off or (loader.num_workers and not (feed.guard or feed.slices)) else feed
+        if source.off:
+            source.release()
+        elif loader.num_workers and not source.slices and source.guard is None and source.may_retry:
+            source.build_guard(loader.num_workers)
+        return None if source.off or (loader.num_workers and not (source.guard or source.slices)) else source
 
     @staticmethod
-    def _close(feed: Feed) -> None:
-        feed.off = True
-        feed.release()
+    def _close(source: BatchSource) -> None:
+        source.off = True
+        source.release()
 
     @property
     def holds_memory(self) -> bool:
-        return any(feed.cache is not None for feed in self._feeds.values())
+        return any(source.cache is not None for source in self._sources.values())
 
     @property
     def holds_gpu_memory(self) -> bool:
-        return any(feed.keeps_on_gpu for feed in self._feeds.values())
+        return any(source.keeps_on_gpu for source in self._sources.values())
 
     def yield_memory(self, *, only_on_gpu: bool) -> None:
-        for feed in self._feeds.values():
-            if feed.keeps_on_gpu if only_on_gpu else feed.cache is not None:
-                feed.stop_keeping("memory ran short")
+        for source in self._sources.values():
+            if source.keeps_on_gpu if only_on_gpu else source.cache is not None:
+                source.stop_keeping("memory ran short")
 
     def release(self) -> None:
-        while self._feeds:
-            self._close(self._feeds.popitem()[1])
+        while self._sources:
+            self._close(self._sources.popitem()[1])

@@ -19,13 +19,13 @@ from nbperf.speedups.graphs.module_graph import ModuleGraph, Slot
 from nbperf.speedups.guard.call_trace import CallTrace, Strayed
 from nbperf.speedups.padding import takes_padding
 from nbperf.speedups.recipes import Recipe
+from nbperf.tools.fast.call_rate import CallRate
 from nbperf.tools.fast.candidates import Candidates
-from nbperf.tools.fast.choice import GRAPHS, Choice
+from nbperf.tools.fast.chooser import GRAPHS, Chooser
 from nbperf.tools.fast.graph_store import Changed, GraphStore
 from nbperf.tools.fast.ledger import MODELS
-from nbperf.tools.fast.lengths import Lengths
-from nbperf.tools.fast.pace import Pace
-from nbperf.tools.fast.shared import Shared
+from nbperf.tools.fast.padder import Padder
+from nbperf.tools.fast.run_state import RunState
 from nbperf.tools.fast.trials import Run
 
 #: The first calls are cold, and run as they are.
@@ -41,17 +41,17 @@ _PICKING_GRADIENTS = {"register_hook", "retain_grad", "autograd", "register_mult
 class ModuleCalls:
     """``model`` describes these calls in a way that holds for a model that is built again."""
 
-    def __init__(self, name: str, model: Hashable, shared: Shared, slots: list[Slot]) -> None:
+    def __init__(self, name: str, model: Hashable, shared: RunState, slots: list[Slot]) -> None:
         self._name, self._shared, self._ledger = name, shared, shared.ledger
         #: Whether it runs as it is from now on, and its children are looked at in its place.
         self.descends = False
         #: Whether it runs as it is from now on, with its children.
         self._rests = False
         self._in_cell = shared.source, model
-        self._audit, self._pace = ModuleAudit(), Pace(shared.ledger, shared.history.calls.get(self._in_cell, 0))
-        candidates, store = Candidates(shared, self._pace, model), GraphStore(slots, shared.memory)
-        self.choice = Choice(name, shared, self._pace, self._audit, candidates, store)
-        self._lengths = Lengths(name, shared, self._pace)
+        self._audit, self._rate = ModuleAudit(), CallRate(shared.ledger, shared.history.calls.get(self._in_cell, 0))
+        candidates, store = Candidates(shared, self._rate, model), GraphStore(slots, shared.memory)
+        self.chooser = Chooser(name, shared, self._rate, self._audit, candidates, store)
+        self._padder = Padder(name, shared, self._rate)
         self._guarded_calls = self._churn = 0
         self._forward_s = float("inf")
         self._shapes_run: set[Hashable] = set()
@@ -59,17 +59,17 @@ class ModuleCalls:
     def release(self) -> None:
         """Hold nothing of the module's. What has been learned stays."""
         self._audit.forget()
-        self.choice.release()
-        self._lengths.release()
+        self.chooser.release()
+        self._padder.release()
         self._shapes_run.clear()
 
     def remember(self) -> None:
         """At the end of a cell that has finished."""
-        self._shared.history.calls[self._in_cell] = self._pace.calls
+        self._shared.history.calls[self._in_cell] = self._rate.calls
 
     def _descend(self, reason: str = "", place: Place | None = None) -> None:
         self.descends = True
-        self._ledger.wasted_s += self._pace.spent_s
+        self._ledger.wasted_s += self._rate.spent_s
         self.release()
         if reason:
             self._ledger.decline(GRAPHS, self._name, reason, place)
@@ -78,7 +78,7 @@ class ModuleCalls:
         """Make the call exactly once."""
         if self._rests:
             return call.function(call.module, *args, **kwargs)
-        self._pace.count(shape := call.shape())
+        self._rate.count(shape := call.shape())
         try:
             graph = self._prepare(call, shape)
         except Changed as changed:
@@ -89,9 +89,9 @@ class ModuleCalls:
             graph = None
         if self._audit.result is None:
             return self._watch(call, args, kwargs)
-        sample = self.choice.new_sample(call) or (self._lengths.new_sample(call) if self.choice.has_graphs else None)
-        if graph is not None and not self.choice.recipe.scales:
-            self._ledger.saved_s[MODELS] += self.choice.without_s - (self.choice.replayed_s or 0.0)
+        sample = self.chooser.new_sample(call) or (self._padder.new_sample(call) if self.chooser.has_graphs else None)
+        if graph is not None and not self.chooser.recipe.scales:
+            self._ledger.saved_s[MODELS] += self.chooser.without_s - (self.chooser.replayed_s or 0.0)
             value = graph(call)
         else:
             value = self._run_with_fallback(graph, call, args, kwargs)
@@ -111,7 +111,7 @@ class ModuleCalls:
             self._descend(reason)
 
     def _watch(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self.descends and self._pace.calls > _WATCHED_CALLS and self._may_audit(call):
+        if not self.descends and self._rate.calls > _WATCHED_CALLS and self._may_audit(call):
             return self._run_audited(call, args, kwargs)
         began = clock()
         value = call.function(call.module, *args, **kwargs)
@@ -119,8 +119,8 @@ class ModuleCalls:
         return value
 
     def _may_audit(self, call: Call) -> bool:
-        self._pace.plan()
-        if self._pace.shapes_vary and not (self._shared.exact or takes_padding(call.module)):  # noqa: SIM102
+        self._rate.plan()
+        if self._rate.shapes_vary and not (self._shared.exact or takes_padding(call.module)):  # noqa: SIM102
             if any(map(takes_padding, call.module.children())):  # That child's batches can be padded.
                 self._descend()
                 return False
@@ -128,12 +128,12 @@ class ModuleCalls:
             self._descend("the loop takes second derivatives")
             return False
         # Without a backward pass, a call saves less, and its audit costs the same.
-        enough = self._pace.calls_left >= _FEWEST_CALLS * (1 if torch.is_grad_enabled() else 2)
+        enough = self._rate.calls_left >= _FEWEST_CALLS * (1 if torch.is_grad_enabled() else 2)
         cost_s = _AUDIT_COST * self._forward_s
-        return enough and self._audit.is_possible and self._pace.affords(cost_s, unsure=not self.choice.plain.total_s)
+        return enough and self._audit.is_possible and self._rate.affords(cost_s, unsure=not self.chooser.plain.total_s)
 
     def _run_audited(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._pace.spending():
+        with self._rate.spending():
             value = self._audit.run(call, args, kwargs)
         self._ledger.spent_s -= self._forward_s
         if self._audit.obstacle:
@@ -142,10 +142,10 @@ class ModuleCalls:
             self._descend(why)
         elif self._audit.result is not None:
             if self._audit.result.no_graph:
-                self.choice.stop_graphs(*self._audit.result.no_graph)
-            self.choice.needs_trials |= self._audit.has_new_lines
-            self.choice.recipe = self.choice.recipe.anew(self._audit.result.mask_sources)
-            if (sample := self.choice.new_sample(call)) is not None:
+                self.chooser.stop_graphs(*self._audit.result.no_graph)
+            self.chooser.needs_trials |= self._audit.has_new_lines
+            self.chooser.recipe = self.chooser.recipe.anew(self._audit.result.mask_sources)
+            if (sample := self.chooser.new_sample(call)) is not None:
                 return sample.watch(value)
         return value
 
@@ -159,31 +159,31 @@ class ModuleCalls:
 
     def _run_eagerly(self, audited: Audited, call: Call) -> Any:
         """Some recipes pass gradients only to the weights that the audit has seen, and so must stay on its lines."""
-        recipe, shape = self.choice.recipe, call.shape()
+        recipe, shape = self.chooser.recipe, call.shape()
         may_stray = audited.no_graph or shape not in self._shapes_run
         is_bound = not recipe.compiled.takes(call) if recipe.compiled else recipe.scales or recipe.attention
         with CallTrace(within=audited.trace).active() if may_stray and is_bound else contextlib.nullcontext():
-            value = second_derivatives.run(recipe, audited, self.choice.wanted, call)
+            value = second_derivatives.run(recipe, audited, self.chooser.wanted, call)
         if is_bound and len(self._shapes_run) < _MOST_SHAPES:
             self._shapes_run.add(shape)
         return value
 
     def _run_with_fallback(self, graph: Run | None, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        audited, choice, recipe = self._audit.result, self.choice, self.choice.recipe
+        audited, chooser, recipe = self._audit.result, self.chooser, self.chooser.recipe
         # With cudnn.benchmark, a shape can be recorded only once it has run.
-        gains = choice.eager.total_s < choice.plain.total_s or torch.backends.cudnn.benchmark
+        gains = chooser.eager.total_s < chooser.plain.total_s or torch.backends.cudnn.benchmark
         if audited and recipe and (graph or (gains and CallTrace.is_possible())):
             try:
                 with audited.restoring(only_on_error=True):
                     run = graph or functools.partial(self._run_eagerly, audited)
-                    value = choice.scale.run(run, call, audited.guard.weights) if recipe.scales else run(call)
+                    value = chooser.scale.run(run, call, audited.guard.weights) if recipe.scales else run(call)
             except Strayed as error:
                 self._fail(error)
             except Exception as error:
-                choice.drop_recipe(f"a call failed with it ({describe(error, 120)})")
+                chooser.drop_recipe(f"a call failed with it ({describe(error, 120)})")
             else:
                 self._shared.backward_in_tf32 |= recipe.tf32 and torch.is_grad_enabled()
-                self._ledger.saved_s[MODELS] += choice.without_s - (choice.now_s if graph else choice.eager.total_s)
+                self._ledger.saved_s[MODELS] += chooser.without_s - (chooser.now_s if graph else chooser.eager.total_s)
                 return value
         return call.function(call.module, *args, **kwargs)
 
@@ -195,38 +195,40 @@ class ModuleCalls:
         if not audited.guard.holds():
             self._invalidate(f"{audited.guard.change()} keeps changing")
             return None
-        if not self.choice.recipe.masks.hold():
+        if not self.chooser.recipe.masks.hold():
             self._invalidate("an attention mask keeps changing")
             return None
         self._guarded_calls += 1
-        if self._shared.second_derivatives and self.choice.recipe not in (Recipe(), Recipe(channels_last=True)):
-            self.choice.drop_recipe("the loop takes second derivatives")
-        if self.choice.needs_trials:
-            self._lengths.check_again()
-        self.choice.run_trials(audited, self._forward_s)
-        if self.choice.is_too_brief and audited.no_graph is None:
+        if self._shared.second_derivatives and self.chooser.recipe not in (Recipe(), Recipe(channels_last=True)):
+            self.chooser.drop_recipe("the loop takes second derivatives")
+        if self.chooser.needs_trials:
+            self._padder.check_again()
+        self.chooser.run_trials(audited, self._forward_s)
+        if self.chooser.is_too_brief and audited.no_graph is None:
             self._rests = True
             self.release()
-        elif self.choice.has_nothing:
+        elif self.chooser.has_nothing:
             self._descend()
-        if self.choice.replayed_s is None or self._audit.result is None:
+        if self.chooser.replayed_s is None or self._audit.result is None:
             return None
-        self._shared.shapes_vary |= self._pace.shapes_vary
-        if self._lengths.is_unchecked(call, audited):
+        self._shared.shapes_vary |= self._rate.shapes_vary
+        if self._padder.is_unchecked(call, audited):
             return None
-        return self._lengths.graph(call, shape, functools.partial(self._graph, audited))
+        return self._padder.graph(call, shape, functools.partial(self._graph, audited))
 
     def _graph(self, audited: Audited, call: Call, shape: Hashable) -> ModuleGraph | None:
-        choice = self.choice
-        graph = choice.store.find(shape)
+        chooser = self.chooser
+        graph = chooser.store.find(shape)
         if graph is not None and graph.missed:
             if graph.second_derivative:
                 raise Unfit("the loop takes second derivatives")
-            choice.needs_trials = True
-            choice.want(graph.missed_outputs)
+            chooser.needs_trials = True
+            chooser.want(graph.missed_outputs)
             self._invalidate("its outputs get gradients in changing ways")
             return None
-        if graph is None and choice.worth_recording(choice.store.sightings[shape], audited):
-            with self._pace.spending(), choice.recording(choice.recipe):
-                choice.store.add(shape, graph := choice.store.record(call, self._audit, choice.recipe, choice.wanted))
+        if graph is None and chooser.worth_recording(chooser.store.sightings[shape], audited):
+            with self._rate.spending(), chooser.recording(chooser.recipe):
+                chooser.store.add(
+                    shape, graph := chooser.store.record(call, self._audit, chooser.recipe, chooser.wanted)
+                )
         return graph

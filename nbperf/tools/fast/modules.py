@@ -20,9 +20,9 @@ from nbperf.speedups.calls import Call, Unfit
 from nbperf.speedups.graphs.graph import modes_now
 from nbperf.speedups.graphs.module_audit import has_hidden_dropout
 from nbperf.speedups.graphs.module_graph import Slot
-from nbperf.tools.fast.choice import GRAPHS
+from nbperf.tools.fast.chooser import GRAPHS
 from nbperf.tools.fast.module_calls import ModuleCalls
-from nbperf.tools.fast.shared import Shared
+from nbperf.tools.fast.run_state import RunState
 
 #: A single layer is looked at only from this many weights on. A smaller one launches a kernel or two.
 _LARGE_LAYER = 2**20
@@ -59,7 +59,7 @@ class _ModuleCall:
 class ModuleDoor:
     """``on_call`` is given each outermost call, before it is made."""
 
-    def __init__(self, shared: Shared, is_open: Callable[[], bool], on_call: Callable[..., None]) -> None:
+    def __init__(self, shared: RunState, is_open: Callable[[], bool], on_call: Callable[..., None]) -> None:
         self._shared, self._is_open, self._on_call = shared, is_open, on_call
         self._by_id: dict[int, tuple[weakref.ref[nn.Module], _Known]] = {}
         self._parents: list[tuple[nn.Module, str]] = []
@@ -88,7 +88,7 @@ class ModuleDoor:
 
     @property
     def has_graphs(self) -> bool:
-        return any(calls.choice.has_graphs for calls in self._all())
+        return any(calls.chooser.has_graphs for calls in self._all())
 
     def release(self) -> None:
         """Hold no module and no GPU memory."""
@@ -104,8 +104,8 @@ class ModuleDoor:
 
     def yield_memory(self) -> None:
         for calls in self._all():
-            if calls.choice.has_graphs:
-                calls.choice.stop_graphs("the GPU's memory ran short")
+            if calls.chooser.has_graphs:
+                calls.chooser.stop_graphs("the GPU's memory ran short")
         self.release()
 
     def _name(self, module: nn.Module) -> str:

@@ -9,9 +9,9 @@ from nbperf.speedups.calls import Call, Unfit
 from nbperf.speedups.graphs.module_audit import Audited
 from nbperf.speedups.loss_scaling import LossScale
 from nbperf.speedups.padding import Padding, takes_padding
+from nbperf.tools.fast.call_rate import CallRate
 from nbperf.tools.fast.graph_store import Changed
-from nbperf.tools.fast.pace import Pace
-from nbperf.tools.fast.shared import Shared
+from nbperf.tools.fast.run_state import RunState
 from nbperf.tools.fast.trials import Run, Sample, Trials
 
 PADDING = "padding to a few lengths"
@@ -19,9 +19,9 @@ PADDING = "padding to a few lengths"
 _MOST_UNPADDED = 16
 
 
-class Lengths:
-    def __init__(self, name: str, shared: Shared, pace: Pace) -> None:
-        self._name, self._ledger, self._pace = name, shared.ledger, pace
+class Padder:
+    def __init__(self, name: str, shared: RunState, rate: CallRate) -> None:
+        self._name, self._ledger, self._rate = name, shared.ledger, rate
         self._may_pad, self._is_checked = not shared.exact, False  # Dropout would draw other numbers.
         self._padding: Padding | None = None
         self._sample: Sample | None = None
@@ -46,21 +46,21 @@ class Lengths:
         length = self._padding.length(call)
         is_padded = length and self._padding.padded_length(length) > length
         self._unpadded = 0 if is_padded else self._unpadded + 1
-        self._sample = Sample(call, self._pace.calls) if is_padded else None
+        self._sample = Sample(call, self._rate.calls) if is_padded else None
         return self._sample
 
     def is_unchecked(self, call: Call, audited: Audited) -> bool:
         """Whether graphs are to wait for the check, which is made here once it is due."""
-        if self._is_checked or not (self._may_pad and self._pace.shapes_vary):
+        if self._is_checked or not (self._may_pad and self._rate.shapes_vary):
             return False
         if self._padding is None:
             self._padding = Padding(call.module) if takes_padding(call.module) else None
             if self._padding is None or not self._padding.length(call):
                 self._stop()
-        elif (sample := self._sample) is not None and sample.is_complete(self._pace.calls):
+        elif (sample := self._sample) is not None and sample.is_complete(self._rate.calls):
             self._sample = None
             if sample.is_finite:
-                with self._pace.spending():
+                with self._rate.spending():
                     self._check(self._padding, Trials(sample, audited, LossScale()))
         return self._may_pad and not self._is_checked and self._unpadded < _MOST_UNPADDED
 

@@ -37,7 +37,7 @@ from nbperf.tools.fast.loaders import LoaderDoor
 from nbperf.tools.fast.modules import ModuleDoor
 from nbperf.tools.fast.optimizers import OptimizerDoor
 from nbperf.tools.fast.report import FastReport
-from nbperf.tools.fast.shared import HISTORY, Shared
+from nbperf.tools.fast.run_state import HISTORY, RunState
 from nbperf.tools.fast.steps import StepDoor
 
 #: With a GPU, this much may be spent on any cell. It is too short to notice, and lets a loop of unknown length start.
@@ -76,7 +76,7 @@ class Session:
         self._exact, self._gpu, self._progress = exact, gpu, progress
         self._ledger = Ledger(workload, frameworks, _ALLOWANCE_S * graphs.available(), base)
         self._memory = MemoryWatch(workload)
-        self._shared = Shared(self._ledger, exact, self._precisions, workload.source, HISTORY)
+        self._shared = RunState(self._ledger, exact, self._precisions, workload.source, HISTORY)
         self._modules = ModuleDoor(self._shared, self._is_open, self._on_model_call)
         self._optimizers = OptimizerDoor(self._ledger, self._is_open)
         self._loaders = LoaderDoor(self._ledger, exact, self._is_open)

@@ -37,7 +37,7 @@ HISTORY = History()
 
 
 @dataclasses.dataclass
-class Shared:
+class RunState:
     ledger: Ledger
     exact: bool
     #: The 16-bit type and whether TF32 is there, for a device.

@@ -29,7 +29,7 @@ from nbperf.speedups.guard.call_trace import CallTrace, Strayed
 from nbperf.speedups.guard.saved_values import is_plain
 from nbperf.tools.fast.ledger import MODELS
 from nbperf.tools.fast.modules import ModuleDoor
-from nbperf.tools.fast.shared import Shared
+from nbperf.tools.fast.run_state import RunState
 
 STEP_GRAPH = "step graph"
 #: So many passes run as they are. More do where the modules' own speed-ups are to show what they gain first.
@@ -265,7 +265,7 @@ class StepDoor:
     """``on_pass`` is told how many modules' calls a pass has stood for."""
 
     def __init__(
-        self, shared: Shared, modules: ModuleDoor, is_open: Callable[[], bool], on_pass: Callable[[int], None]
+        self, shared: RunState, modules: ModuleDoor, is_open: Callable[[], bool], on_pass: Callable[[int], None]
     ) -> None:
         self.shared, self.modules, self._is_open, self.on_pass = shared, modules, is_open, on_pass
         self._steps: list[Step] = []

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import process_state
 
-from nbperf.tools.fast import choice, trials
+from nbperf.tools.fast import chooser, trials
 
 SETUP = """
 import copy, itertools, os, pickle, random, weakref
@@ -107,7 +107,7 @@ def twins(notebook, graph_device, monkeypatch, kept_flags, step_graphs):
 @pytest.fixture(params=[True, False], ids=["replayed", "eager"])
 def graphs(request, monkeypatch):
     if not request.param:
-        monkeypatch.setattr(choice.Choice, "_try_graph", lambda *args: None)
+        monkeypatch.setattr(chooser.Chooser, "_try_graph", lambda *args: None)
         monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)  # A recipe is then used whatever it gains.
         monkeypatch.setattr(trials.Timing, "gpu_lags", True)
     return request.param

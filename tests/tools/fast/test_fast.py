@@ -11,7 +11,7 @@ from support import MLP, STEP, flat, process_state, python, torchrun
 
 import nbperf
 from nbperf.observe.workload import Workload
-from nbperf.tools.fast import feed
+from nbperf.tools.fast import batch_source
 from nbperf.tools.fast.ledger import LOADERS, Ledger
 
 SLOW = """
@@ -100,15 +100,15 @@ def test_spending_follows_the_time_that_is_known_and_what_was_saved():
 
 
 def test_a_short_cell_gets_no_guard_and_no_workers(notebook, monkeypatch):
-    monkeypatch.setattr(feed, "_GUARD_S", 10.0)
+    monkeypatch.setattr(batch_source, "_GUARD_S", 10.0)
     notebook.run(MLP + SLOW)
     assert {each.name for each in notebook.magic("fast", TRAIN).applied} <= {"fused optimizer"}
 
 
 def test_a_cache_that_is_slower_than_loading_is_given_up(notebook, monkeypatch):
-    get = feed.ColumnCache.get
-    monkeypatch.setattr(feed.ColumnCache, "get", lambda *args: time.sleep(0.04) or get(*args))
-    monkeypatch.setattr(feed.Feed, "_worth_workers", lambda self: False)
+    get = batch_source.ColumnCache.get
+    monkeypatch.setattr(batch_source.ColumnCache, "get", lambda *args: time.sleep(0.04) or get(*args))
+    monkeypatch.setattr(batch_source.BatchSource, "_worth_workers", lambda self: False)
     notebook.run(MLP + SLOW)
     assert "no faster than loading" in flat(notebook.magic("fast", TRAIN))
 

@@ -10,7 +10,7 @@ import pytest
 
 from nbperf._compat import inductor
 from nbperf.speedups.compiled.job import CompiledCall
-from nbperf.tools.fast import candidates, pace, run, trials
+from nbperf.tools.fast import call_rate, candidates, run, trials
 
 COMPILED = "compiled kernels"
 MODEL = """
@@ -95,8 +95,8 @@ def test_a_cell_that_runs_again_begins_with_what_gained(twins, monkeypatch):
     tried, check = [], trials.Trials.recipe_disagreement
     monkeypatch.setattr(trials.Trials, "recipe_disagreement", lambda *args: tried.append(args[1]) or check(*args))
     monkeypatch.setattr(run.Session, "_precisions", lambda *args: (twins.notebook["torch"].bfloat16, True))
-    known, begin = [], pace.Pace.__init__
-    monkeypatch.setattr(pace.Pace, "__init__", lambda *args: known.append(args[2]) or begin(*args))
+    known, begin = [], call_rate.CallRate.__init__
+    monkeypatch.setattr(call_rate.CallRate, "__init__", lambda *args: known.append(args[2]) or begin(*args))
     for _ in range(2):
         twins(exact=False)
     assert [each.names[0] for each in tried] == ["TF32", "bfloat16 autocast", "bfloat16 autocast"]
@@ -107,7 +107,7 @@ def test_a_cell_that_runs_again_begins_with_what_gained(twins, monkeypatch):
     ("planned", "earlier", "left"), [(100, 0, 10), (0, 0, 90), (50, 0, 90), (0, 400, 310), (100, 400, 310)]
 )
 def test_what_is_left_after_ninety_calls(planned, earlier, left):
-    own = pace.Pace(types.SimpleNamespace(spent_s=0.0, planned=lambda: (planned, 0)), earlier)
+    own = call_rate.CallRate(types.SimpleNamespace(spent_s=0.0, planned=lambda: (planned, 0)), earlier)
     own.plan()
     for _ in range(90):
         own.count(shape=())
