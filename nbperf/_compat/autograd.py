@@ -114,6 +114,11 @@ def unflatten(leaves: list[Any], structure: Any) -> Any:
     return _pytree.tree_unflatten(leaves, structure)
 
 
+def memory_of(tensor: torch.Tensor) -> int:
+    """The same for all views of one tensor."""
+    return tensor.untyped_storage().data_ptr()
+
+
 def version(tensor: torch.Tensor) -> int:
     """How often a tensor has been changed in place. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else int(tensor._version)

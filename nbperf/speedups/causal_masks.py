@@ -12,6 +12,7 @@ import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from nbperf._compat import autograd, cuda
+from nbperf._compat.autograd import memory_of
 
 #: Their result follows from their arguments.
 _DETERMINED = {
@@ -21,10 +22,6 @@ _DETERMINED = {
 #: Buffers are compared before each call, so only this much of them can be relied on.
 _MOST_BYTES = 2**26
 _MOST_MASKS = 4096
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 class CausalMasks:
@@ -70,7 +67,7 @@ class Origins:
 
     def _sources_of(self, tensor: torch.Tensor) -> frozenset[int] | None:
         if id(tensor) in self._buffers:
-            return None if _memory(tensor) in self._written else frozenset([id(tensor)])
+            return None if memory_of(tensor) in self._written else frozenset([id(tensor)])
         found: frozenset[int] | None = self._sources.get(tensor)
         return found
 
@@ -82,7 +79,7 @@ class Origins:
 
     def note_write(self, arguments: Any) -> None:
         self._sources.clear()
-        self._written.update(_memory(each) for each in autograd.tensors_in(arguments) if each.layout == torch.strided)
+        self._written.update(memory_of(each) for each in autograd.tensors_in(arguments) if each.layout == torch.strided)
 
     def is_causal(self, hidden: torch.Tensor) -> bool:
         self._count += 1

@@ -141,9 +141,7 @@ class Audit:
             self.operators.append(name)
             if name[-1] == "_" or "out" in kwargs:
                 written = autograd.tensors_in((args[:1] * name.endswith("_"), kwargs.get("out")))
-                self.written.update(
-                    each.untyped_storage().data_ptr() for each in written if each.layout == torch.strided
-                )
+                self.written.update(autograd.memory_of(each) for each in written if each.layout == torch.strided)
             self.touched.update(map(torch.Tensor.data_ptr, plain))
             if self._whole_step:
                 # A number on the host goes into the kernel's arguments, whether it is a Python one or a tensor.

@@ -75,8 +75,8 @@ def _check_outputs(outputs: Sequence[torch.Tensor], known: Sequence[torch.Tensor
         raise Unfit("it uses several GPUs")
     if not all(type(each) is torch.Tensor and is_input(each) and each.device == device for each in outputs):
         raise Unfit("it returns a tensor that is not a dense one on the GPU")
-    memory = [each.untyped_storage().data_ptr() for each in outputs if each.numel()]
-    if len(set(memory)) < len(memory) or not {each.untyped_storage().data_ptr() for each in known}.isdisjoint(memory):
+    memory = [autograd.memory_of(each) for each in outputs if each.numel()]
+    if len(set(memory)) < len(memory) or not {autograd.memory_of(each) for each in known}.isdisjoint(memory):
         raise Unfit("an output shares its memory with another one, an argument or a weight")
 
 
@@ -106,7 +106,7 @@ def changing(tensors: Iterable[torch.Tensor], written: set[int]) -> list[list[to
     return by_dtype(
         each.data
         for each in tensors
-        if each.untyped_storage().data_ptr() in written
+        if autograd.memory_of(each) in written
         or not (
             isinstance(each, nn.Parameter) or each.requires_grad or each.nbytes > _SMALL_BYTES or 0 in each.stride()
         )

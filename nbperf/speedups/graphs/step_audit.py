@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from nbperf._compat import autograd
+from nbperf._compat.autograd import memory_of
 from nbperf.measure import agreement, distance
 from nbperf.observe import watch
 from nbperf.observe.usercode import Place, nested_code
@@ -17,7 +18,7 @@ from nbperf.speedups.calls import Unfit
 from nbperf.speedups.graphs.audit import Audit, limits
 from nbperf.speedups.graphs.graph import gradient
 from nbperf.speedups.graphs.module_audit import GRADIENT_HOOKS, changing, has_hidden_dropout, restoring
-from nbperf.speedups.graphs.step_graph import Pass, StepGraph, check_results, memory_of
+from nbperf.speedups.graphs.step_graph import Pass, StepGraph, check_results
 from nbperf.speedups.guard.call_trace import CallTrace
 from nbperf.speedups.guard.guard import Guard
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from nbperf._compat import autograd, graphs
+from nbperf._compat.autograd import memory_of
 from nbperf._compat.interrupts import deferred
 from nbperf.speedups.calls import Unfit
 from nbperf.speedups.graphs.graph import gradient, is_input
@@ -23,10 +24,6 @@ from nbperf.speedups.guard.saved_values import is_plain
 from nbperf.speedups.recipes import fresh_casts
 
 Tensors = Sequence[torch.Tensor]
-
-
-def memory_of(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 @dataclass

@@ -86,6 +86,7 @@ class Candidates:
         recipes = [half, digits] if audited.convolves or attends else [digits, half]
         self._recipes = list(dict.fromkeys(filter(None, recipes)))
         if (earlier := self._earlier) and any(each.covers(earlier) for each in self._recipes):
+            self._put_off = [each for each in self._recipes if each.dtype and not earlier.dtype]
             self._recipes = [earlier]
 
     def expect(self, seconds: float) -> None:

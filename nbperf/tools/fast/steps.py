@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from nbperf._compat import autograd, cuda, dynamo, graphs, modes
+from nbperf._compat.autograd import memory_of
 from nbperf._compat.patching import Patches
 from nbperf.errors import describe
 from nbperf.hardware import machine
@@ -23,7 +24,7 @@ from nbperf.observe.usercode import Place, is_user_class, is_user_file, names_in
 from nbperf.speedups.calls import Unfit
 from nbperf.speedups.graphs.graph import is_input, modes_now
 from nbperf.speedups.graphs.step_audit import StepAudit
-from nbperf.speedups.graphs.step_graph import Pass, StepGraph, memory_of
+from nbperf.speedups.graphs.step_graph import Pass, StepGraph
 from nbperf.speedups.graphs.step_source import Statements, with_switches
 from nbperf.speedups.guard.call_trace import CallTrace, Strayed
 from nbperf.speedups.guard.saved_values import is_plain

@@ -35,7 +35,7 @@ _LAG_S = 0.002
 _FEW_VALUES = 2**15
 #: A call's outputs that get no gradient within this many further calls get none.
 _PATIENCE_CALLS = 8
-SENSITIVE = "the model amplifies rounding too much to be checked in it"
+SENSITIVE = "the model is so sensitive to rounding that no check could vouch for it yet"
 
 
 class Sample:

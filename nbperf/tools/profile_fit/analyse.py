@@ -165,7 +165,8 @@ class Assembler:
             for each, seconds in samples(lambda each: each.during == sampler.LOADING)
         ]
         facts.hot_loading_line = hot_lines.hot_line(loading, session.workload)
-        facts.generation = session.generation.facts if session.generation.is_generating else None
+        generation = session.needless.generation
+        facts.generation = generation.facts if generation.is_generating else None
         if grower := session.growth.grower:
             where = session.workload.where(*grower.place) if grower.place else Where()
             source = ast.unparse(grower.statement) if grower.statement else ""

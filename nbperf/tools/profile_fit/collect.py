@@ -33,7 +33,7 @@ from nbperf.tools.profile_fit.clock import GAP, UNDECIDED, PhaseClock, Position,
 from nbperf.tools.profile_fit.fast_clock import FastClock
 from nbperf.tools.profile_fit.inspector import Inspector
 from nbperf.tools.profile_fit.lines import LineFollower
-from nbperf.tools.profile_fit.needless_work import GenerationWatch, GradientUse, dense_table
+from nbperf.tools.profile_fit.needless_work import LOOKS, NeedlessWork
 from nbperf.tools.profile_fit.sampler import Sampler
 from nbperf.tools.profile_fit.windows import Schedule, Windows
 
@@ -60,8 +60,6 @@ _LONGEST_IDLE_S = 2.0
 _PREVIEW_AFTER_S = 3.0
 _LIVE_AFTER_S, _LIVE_EVERY_S = 1.5, 0.5
 _FEW_PASSES = 3
-#: The steps after which weights and gradients are looked at. By default, no profiler runs in them.
-_LOOKS = (2, 3, 12, 40)
 
 
 class Session(Observer):
@@ -85,7 +83,7 @@ class Session(Observer):
         self.windows = Windows(schedule, self.watcher.discovery, self.outermost)
         self.sampler, discovery = Sampler(self.watcher, self.lines.position), self.watcher.discovery
         self.growth = GrowthWatch(discovery.words, [*self._codes, *(f.__code__ for f in discovery.functions.values())])
-        self.generation, self._gradient_use = GenerationWatch(), GradientUse()
+        self.needless = NeedlessWork(self.inspector, discovery)
         self.clock = PhaseClock()
         self.fast_clock = FastClock(self.watcher, self.clock, self._resume_full_clock)
         self.calibration = Calibration(self.watcher, self.clock, self.lines)
@@ -210,11 +208,7 @@ class Session(Observer):
         self._has_model = True
         if weighted and arguments is not None and len(arguments) == 2 and isinstance(arguments[1], dict):
             self.memory.calls.called(module, *arguments)
-            self.generation.called(module, arguments, self.clock.recorded)
-            if self.generation.facts.decoded_steps == 1:
-                facts = self.generation.facts
-                facts.where, facts.model = self.inspector.here(), self.watcher.discovery.variable(module)
-                facts.takes_cache = hasattr(module, "generation_config")
+            self.needless.called(module, arguments, self.clock.recorded)
         trains = torch.is_grad_enabled() and (module.training or not weighted)
         if weighted and id(module) in self._undecided and (trains or not torch.is_grad_enabled()):
             self._settle_untrained()
@@ -266,7 +260,7 @@ class Session(Observer):
             self._counted = False
             self.inspector.used()
             self.memory.calls.went_backward()
-            self.generation.trained()
+            self.needless.generation.trained()
             clock.settle_trained()
             if torch.is_anomaly_enabled() and self.inspector.facts.anomaly_mode is None:
                 self.inspector.facts.anomaly_mode = self.inspector.here()
@@ -276,7 +270,7 @@ class Session(Observer):
             self.inspector.updating(subject, self.watcher.takes_fused)
             if subject not in self.memory.calls.optimizers:
                 self.memory.calls.optimizers.add(subject)
-                self._gradient_use.updating(subject)
+                self.needless.gradient_use.updating(subject)
         elif activity is watch.TRANSFER and self._started and not getattr(subject, "is_cuda", False):
             self.inspector.uploading(subject, detail)
             if self.watcher.layers and self.windows.operators is not None:
@@ -332,8 +326,9 @@ class Session(Observer):
             site = self.inspector.waited(subject, now - began)
         elif activity is watch.COMPILE:
             self.inspector.compiled(self.watcher.steps.count + 1, now - began)
-        elif activity is watch.UPDATE and self.watcher.steps.count in _LOOKS and not self._outer:
-            self._look_at_weights(subject)
+        elif activity is watch.UPDATE and self.watcher.steps.count in LOOKS and not self._outer:
+            with self._as_overhead():
+                self.needless.look(subject, self.watcher.steps.count)
         if self.fast_clock.recording:
             self.fast_clock.note(None, None, self._state(), site)
         if not self._outer:
@@ -346,13 +341,6 @@ class Session(Observer):
             and self.watcher.steps.cycle == 1
         ):
             self.calibration.after_update(subject, self.stop_after)
-
-    def _look_at_weights(self, optimizer: Any) -> None:
-        facts, discovery = self.inspector.facts, self.watcher.discovery
-        with self._as_overhead():
-            if self.watcher.steps.count == _LOOKS[0]:
-                facts.dense_table = facts.dense_table or dense_table(optimizer, discovery)
-            facts.unused_gradients = self._gradient_use.look(discovery)
 
     def descend(self, module: torch.nn.Module) -> None:
         if self.windows.operators is not None:
@@ -403,7 +391,7 @@ class Session(Observer):
                 with self._as_overhead():
                     self.growth.count(done)
             self._show_live(done)
-            if self._has_model and not self.generation.is_generating:
+            if self._has_model and not self.needless.generation.is_generating:
                 self.fast_clock.at_boundary(done, self.stop_after)
         else:
             self._advance(done)

@@ -15,12 +15,15 @@ from torch import nn
 from nbperf._compat import autograd
 from nbperf.observe.discovery import Discovery
 from nbperf.profiles.facts import DenseTable, Generation, UnusedGradients
+from nbperf.tools.profile_fit.inspector import Inspector
 
 #: A table counts from so many weights on, and from this share of an optimizer's, if a step uses under this share of it.
 _LARGE_TABLE, _TABLE_SHARE, _USED_SHARE = 10**6, 0.5, 0.1
 #: Gradients that nothing uses count from this share of all on.
 _UNUSED_SHARE = 0.1
 _FEWEST_TOKENS = 4
+#: The steps after which weights and gradients are looked at. By default, no profiler runs in them.
+LOOKS = (2, 3, 12, 40)
 
 
 def _weights(optimizer: Any) -> list[torch.Tensor]:
@@ -141,3 +144,24 @@ class GenerationWatch:
 
     def trained(self) -> None:
         self._last = None
+
+
+class NeedlessWork:
+    """Puts what the three find among the inspector's facts."""
+
+    def __init__(self, inspector: Inspector, discovery: Discovery) -> None:
+        self._inspector, self._discovery = inspector, discovery
+        self.generation, self.gradient_use = GenerationWatch(), GradientUse()
+
+    def called(self, model: nn.Module, arguments: Any, recorded: bool) -> None:
+        self.generation.called(model, arguments, recorded)
+        if (facts := self.generation.facts).decoded_steps == 1:
+            facts.where, facts.model = self._inspector.here(), self._discovery.variable(model)
+            facts.takes_cache = hasattr(model, "generation_config")
+
+    def look(self, optimizer: Any, step: int) -> None:
+        """Just after the update of one of ``LOOKS``."""
+        facts = self._inspector.facts
+        if step == LOOKS[0]:
+            facts.dense_table = facts.dense_table or dense_table(optimizer, self._discovery)
+        facts.unused_gradients = self.gradient_use.look(self._discovery)

@@ -201,7 +201,7 @@ def test_a_network_that_amplifies_rounding_is_not_run_in_16_bits(twins, monkeypa
     before = "deep = nn.Sequential(*(layer for _ in range(20) for layer in (nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU())))\n"
     before += "model.body.append(deep.to(device)); opt = torch.optim.SGD(model.parameters(), 0.0)"
     result = twins(before, exact=False)
-    assert "amplifies rounding" in result.reasons and "bfloat16 autocast" not in result.names
+    assert "sensitive to rounding" in result.reasons and "bfloat16 autocast" not in result.names
 
 
 def test_exact_keeps_the_precision(twins):
