@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q
+PYTEST := OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/tests/startup $(BIN)/pytest -q
 PIP := $(BIN)/python -m pip install --quiet
 # The tests start Python many times, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE

@@ -21,6 +21,9 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # Workers that each spin on every core slow each other down many times over.
 
+if not torch.cuda.is_available():
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Once Lightning is imported, torch looks for a driver at every update.
+
 # One for all shells, as in a kernel: Dynamo remembers the first __main__ that it meets.
 MAIN = types.ModuleType("__main__")
 
@@ -77,10 +80,23 @@ def notebook(tmp_path, monkeypatch):
     sys.modules["__main__"] = main
 
 
+def _group(item):
+    """Tests that share something costly share a worker. Imported frameworks also slow each later trial down."""
+    if item.path.suffix == ".ipynb":
+        return ""
+    if "browser" in item.fixturenames or "kernel" in item.fixturenames:
+        return item.path.stem
+    in_process = "notebook" in item.fixturenames or not item.get_closest_marker("slow")
+    return "frameworks" if item.get_closest_marker("full") and in_process else ""
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # Each trial searches every imported module, so the tests that import the frameworks come late.
-    items.sort(key=lambda item: bool(item.get_closest_marker("full") and "notebook" in item.fixturenames))
+    # The long groups begin first, so that no worker is left with one at the end.
+    items.sort(key=lambda item: (_group(item) != "frameworks", item.path.suffix != ".ipynb", not _group(item)))
     for item in items:
+        if _group(item):
+            item.add_marker(pytest.mark.xdist_group(_group(item)))
         if item.path.stem.endswith("_on_gpu"):
             item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
             item.add_marker(pytest.mark.real_timing)

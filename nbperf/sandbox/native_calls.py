@@ -41,6 +41,11 @@ _IMMUTABLE_TYPE = 1 << 8
 _EXTENSIONS = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 
 
+@functools.lru_cache(maxsize=2**16)
+def _may_write(name: str) -> bool:
+    return bool(_WRITERS.search(name))
+
+
 def _only_reads(function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     given = [*args, *kwargs.values()]
     if name == "from_file":  # torch maps the file, and shares its changes if told to.
@@ -74,9 +79,10 @@ class NativeCalls:
         modules = {name: each for name, each in list(sys.modules.items()) if isinstance(each, ModuleType)}
         new = {name: each for name, each in modules.items() if name not in self._done}
         for name, module in new.items():
-            package, file = name.partition(".")[0], str(names_of(module).get("__file__"))
-            if file.endswith(_EXTENSIONS) and package not in sys.stdlib_module_names and not _KNOWN.fullmatch(package):
-                self._unknown.add(package)
+            if str(names_of(module).get("__file__")).endswith(_EXTENSIONS):
+                package = name.partition(".")[0]
+                if package not in sys.stdlib_module_names and not _KNOWN.fullmatch(package):
+                    self._unknown.add(package)
         for name, module in new.items():
             if name in ("_sqlite3", "_dbm", "_gdbm"):
                 self._wrap(module, "connect" if name == "_sqlite3" else "open", certain=True)
@@ -86,13 +92,14 @@ class NativeCalls:
             self._done.add(name)
 
     def _is_wanted(self, name: object, value: object) -> bool:
-        public = isinstance(name, str) and not name.startswith("_")
-        return public and (name in self._words or id(value) in self._reached or bool(_WRITERS.search(str(name))))
+        if not isinstance(name, str) or name[:1] == "_":
+            return False
+        return name in self._words or id(value) in self._reached or _may_write(name)
 
     def _entry_points(self, module: ModuleType, package: str) -> Iterator[tuple[Any, str]]:
         for name, value in list(names_of(module).items()):
             is_class = issubclass(type(value), type)
-            if not (is_class or inspect.isroutine(value)):
+            if not (is_class or (callable(value) and self._is_wanted(name, value) and inspect.isroutine(value))):
                 continue
             home = str(getattr(value, "__module__", None) or package).partition(".")[0]
             if home not in (package, "builtins") or getattr(sys.modules["builtins"], name, None) is value:

@@ -36,7 +36,8 @@ def test_installed_copy(tmp_path, source):
         pytest.skip("not a git checkout")
     package = next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}")
     python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", package)
-    python("-c", SCRIPT, tmp_path / "site", cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(tmp_path / "site")})
+    path = os.pathsep.join([str(tmp_path / "site"), str(ROOT / "tests" / "startup")])
+    python("-c", SCRIPT, tmp_path / "site", cwd=tmp_path, env=os.environ | {"PYTHONPATH": path})
     assert sorted(page.stem for page in tmp_path.glob("*.html")) == ["compile_bench", "profile_fit", "tc_check"]
 
 

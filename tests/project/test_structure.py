@@ -66,7 +66,7 @@ def test_the_tests_mirror_the_package():
     def folders(top):
         return {path.parent.relative_to(ROOT / top).as_posix() for path in (ROOT / top).rglob("*.py")}
 
-    assert folders("tests") - folders("nbperf") == {"project", "frontends/browser"}
+    assert folders("tests") - folders("nbperf") == {"project", "startup", "frontends/browser"}
     assert {each for each in folders("nbperf") if "/" not in each or each.startswith("tools/")} <= folders("tests")
 
 

@@ -13,7 +13,7 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=path)
+        launched = playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-software-rasterizer"])
         yield launched
         launched.close()
 
@@ -29,7 +29,7 @@ def open_page(browser):
 
     def open_one(width=1100, expected=None, **options):
         """``expected`` is the text of a console error that is no fault."""
-        contexts.append(browser.new_context(viewport={"width": width, "height": 1400}, **options))
+        contexts.append(browser.new_context(viewport={"width": width, "height": 1400}, reduced_motion="reduce", **options))
         contexts[-1].route(re.compile(r"^https?://(?!127\.0\.0\.1:)"), route)
         page = contexts[-1].new_page()
 

@@ -15,7 +15,7 @@ import pytest
 import traces
 from support import MLP, QUICK_BENCH, ROOT, STEP, loop
 
-pytestmark = [pytest.mark.full, pytest.mark.xdist_group("jupyterlab")]
+pytestmark = pytest.mark.full
 expect = pytest.importorskip("playwright.sync_api").expect
 nbformat = pytest.importorskip("nbformat")
 
