@@ -24,6 +24,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 if not torch.cuda.is_available():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Once Lightning is imported, torch looks for a driver at every update.
 
+# After each compile, Dynamo would flush the processor's caches to time its guards for a log.
+torch._dynamo.guards.profile_guard_manager = lambda *args: 0.0
+
 # One for all shells, as in a kernel: Dynamo remembers the first __main__ that it meets.
 MAIN = types.ModuleType("__main__")
 
@@ -87,7 +90,8 @@ def _group(item):
     if "browser" in item.fixturenames or "kernel" in item.fixturenames:
         return item.path.stem
     in_process = "notebook" in item.fixturenames or not item.get_closest_marker("slow")
-    return "frameworks" if item.get_closest_marker("full") and in_process else ""
+    full = item.get_closest_marker("full")
+    return "frameworks" if full and full.kwargs.get("frameworks", True) and in_process else ""
 
 
 @pytest.hookimpl(tryfirst=True)

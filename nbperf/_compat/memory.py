@@ -89,6 +89,17 @@ class ShapesOnly(_python_dispatch.TorchDispatchMode):
             self.bytes, self.live[key] = self.bytes - self.live[key], 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """None of the user's code runs below here, and a tracer would slow torch's own Python down threefold."""
+        tracer, profiler = sys.gettrace(), sys.getprofile()
+        try:
+            sys.settrace(None)
+            sys.setprofile(None)
+            return self._run(func, args, kwargs)
+        finally:
+            sys.setprofile(profiler)
+            sys.settrace(tracer)
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = autograd.map_tensors(self._as_fake, (args, kwargs or {}))
         if func._opname in ("_local_scalar_dense", "equal"):  # Any value will do for a check or a log.
             return 1.0 if args[0].is_floating_point() else False if args[0].dtype is torch.bool else 1

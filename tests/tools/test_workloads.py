@@ -5,6 +5,12 @@ from support import WORKLOADS, codes, flat, workload
 from torch.utils.flop_counter import FlopCounterMode
 
 pytestmark = pytest.mark.full
+#: The same kinds of layer, and fewer or narrower ones.
+SMALLER = {
+    '16_224"': '16_224", depth=1',
+    "GPT2Config(": "GPT2Config(n_embd=96, ",
+    "resnet18(": "ResNet(torchvision.models.resnet.Bottleneck, [1] * 4, width_per_group=8, ",
+}
 #: At the small sizes that the workloads have on a CPU.
 FINDINGS = {
     "cifar_loop": ["too-small"],
@@ -19,7 +25,9 @@ FINDINGS = {
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_all_three_magics(notebook, name):
     setup, step = workload(name)
-    notebook.run(setup.replace('16_224"', '16_224", depth=1').replace("GPT2Config(", "GPT2Config(n_embd=96, "))
+    for large, small in SMALLER.items():
+        setup = setup.replace(large, small)
+    notebook.run(setup)
     variant = notebook.magic("compile_bench --backend eager --budget 0.1", step).variants["default"]
     assert variant.status == "ok" and not notebook["optimizer"].state
 

@@ -14,14 +14,14 @@ nbformat = pytest.importorskip("nbformat")
 SAVED = sorted((DATA / "format-1").glob("*.json"))
 
 
-def exported(page, **options):
+def exported(open_page, **options):
     """Every saved report, in nbconvert's page."""
     from nbconvert import HTMLExporter
 
     outputs = [nbformat.v4.new_output("display_data", {"text/html": nbperf.load(path)._repr_html_()}) for path in SAVED]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(outputs=[each]) for each in outputs])
     # The page's own template asks for MathJax, RequireJS and Mermaid. The reports must do without.
-    page.route("https://cdnjs.cloudflare.com/**", lambda route: route.fulfill(body="", content_type="text/javascript"))
+    page = open_page(stubbed="https://cdnjs.cloudflare.com")
     page.set_content(HTMLExporter(**options).from_notebook_node(notebook)[0])
     expect(page.locator(".nbperf")).to_have_count(len(SAVED))
     return page.locator(".nbperf").all()
@@ -48,12 +48,12 @@ def test_a_report_works_alone_in_a_sandboxed_frame(open_page, path):
 
 
 def test_reports_survive_nbconvert(open_page):
-    for report in exported(open_page(), theme="dark"):
+    for report in exported(open_page, theme="dark"):
         go_through_by_keyboard(report)
 
 
 def test_a_sanitised_export_is_readable(open_page):
-    for path, report in zip(SAVED, exported(open_page(), sanitize_html=True), strict=True):
+    for path, report in zip(SAVED, exported(open_page, sanitize_html=True), strict=True):
         text = report.inner_text()
         assert nbperf.load(path).headline.replace("`", "") in text[:700]
         assert not re.search(r"</\w+>|<(img|style|script)|base64|\.np-", text) and len(text) < 20_000

@@ -79,6 +79,7 @@ def lab(tmp_path_factory):
         "IdentityProvider": {"token": "test"},
         "LabApp": {"expose_app_in_browser": True, "extension_manager": "readonly", "open_browser": False},
     }
+    config["ServerApp"]["tornado_settings"] = {"page_config_data": {"buildCheck": False, "buildAvailable": False}}
     for name in ("server", "lab"):
         (home / f"jupyter_{name}_config.json").write_text(json.dumps(config))
     folders = {"LAB_SETTINGS": "settings", "LAB_WORKSPACES": "spaces", "_DATA": "data", "_CONFIG": "."}
@@ -166,12 +167,14 @@ def test_reports_go_live_and_survive_saving_reopening_and_export(lab, open_page)
     expect(page.get_by_label("Sanitize HTML output")).to_be_checked()
     with page.context.expect_event("request", lambda request: "/nbconvert/html/" in request.url) as asked:
         page.get_by_role("button", name="Ok").click()
+    exported = page.request.get(asked.value.url + "&token=test").text()
+    for popup in page.context.pages[2:]:
+        popup.close()
     export = open_page(java_script_enabled=False)
-    export.set_content(page.request.get(asked.value.url + "&token=test").text())
+    export.set_content(exported)
     texts = export.locator(".nbperf").all_inner_texts()
     assert len(texts) == len(CELLS) - 1 and "60 steps" in texts[0][:300]
     assert not re.search(r"</(?!b>)\w+>|base64|\.np-", "".join(texts))
-    page.close()
 
     interact(lab.open(open_page(), "demo.ipynb"))
 
@@ -225,7 +228,6 @@ def test_the_explorer_follows_its_controls_and_outlasts_its_kernel(lab, open_pag
     expect(output.locator(".nbperf").last).to_have_text(seen)
     with saving(page):
         command(page, "docmanager:save")
-    page.close()
 
     saved = nbformat.read(lab.folder / "explore.ipynb", as_version=4)
     for name, trusted in (("trusted.ipynb", True), ("shared.ipynb", False)):

@@ -132,7 +132,7 @@ def images(pipeline, sample="pipeline(Image.fromarray(pictures[i]))", sizes=1):
     return IMAGES.format(pipeline=pipeline, sample=sample, sizes=sizes)
 
 
-@pytest.mark.full
+@pytest.mark.full(frameworks=False)
 @pytest.mark.parametrize(
     ("before", "batched"),
     [
@@ -151,7 +151,7 @@ def test_a_pipeline_without_draws_gives_the_same_images(twins, before, batched):
     assert CACHE in result.names and ("batched transforms" in result.names) is batched
 
 
-@pytest.mark.full
+@pytest.mark.full(frameworks=False)
 @pytest.mark.parametrize("most_bytes", [0, 2**21], ids=["kept unfinished", "kept finished"])
 def test_each_part_of_a_data_set_keeps_its_own_pipeline(twins, monkeypatch, most_bytes):
     monkeypatch.setattr(finishing, "_MOST_FINISHED_BYTES", most_bytes)
@@ -160,7 +160,7 @@ def test_each_part_of_a_data_set_keeps_its_own_pipeline(twins, monkeypatch, most
     assert (CACHE in twins(before, cell("pass", "batch[0].zero_()")).names) is bool(most_bytes)
 
 
-@pytest.mark.full
+@pytest.mark.full(frameworks=False)
 def test_a_pipeline_that_gets_a_flip_later_draws_it_each_time(twins):
     pipeline = "[T.Compose([T.RandomHorizontalFlip()] * flips + [T.ToTensor()]) for flips in (0, 1)]"
     before = images(pipeline, "pipeline[i >= 40](Image.fromarray(pictures[i]))") + "loader = DataLoader(data, 8)"
@@ -172,7 +172,7 @@ def test_a_pipeline_that_gets_a_flip_later_draws_it_each_time(twins):
     )
 
 
-@pytest.mark.full
+@pytest.mark.full(frameworks=False)
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("sizes", [1, 4])
 def test_each_view_of_each_image_gets_a_draw_of_its_own(twins, notebook, workers, sizes):
