@@ -30,13 +30,14 @@ def optimizer_name(function: str, options: dict[str, Any]) -> str:
 
 
 def is_plain(lists: Lists, options: dict[str, Any]) -> bool:
-    """Whether a call is for ordinary weights, and neither fused nor otherwise special."""
+    """Whether a call is for ordinary weights, each listed once, and neither fused nor otherwise special."""
     return bool(
         lists
         and lists[0]
         and not any(isinstance(each, torch.Tensor) for each in options.values())
         and not any(map(options.get, _ANOTHER_WAY))
         and set(map(type, lists[0])) <= {torch.Tensor, torch.nn.Parameter}
+        and len(set(map(id, lists[0]))) == len(lists[0])
         and lists[0][0].dtype is torch.float32
         and lists[0][0].device.type in ("cpu", "cuda")
     )
@@ -111,7 +112,8 @@ def without_idle_labels(enter: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     @functools.wraps(enter)
     def __enter__(self: Any) -> Any:
-        if not self.name.startswith("Optimizer.") or torch.autograd._profiler_enabled():
+        is_profiled = torch.autograd.profiler._is_profiler_enabled or torch.autograd._profiler_enabled()
+        if is_profiled or not self.name.startswith(("Optimizer.step#", "Optimizer.zero_grad#")):
             return enter(self)
         self.run_callbacks_on_exit = False
         return self

@@ -14,7 +14,9 @@ Group = dict[str, Any]
 
 
 def _group_fuses(group: Group) -> bool:
-    return not group.get("differentiable") and all(
+    if group.get("differentiable") or len(set(map(id, group["params"]))) < len(group["params"]):
+        return False
+    return all(
         type(weight) in (torch.Tensor, torch.nn.Parameter)
         and weight.is_floating_point()
         and weight.device.type in ("cpu", "cuda")
@@ -60,7 +62,7 @@ def fuse(optimizer: Optimizer) -> None:
     if not isinstance(optimizer, Optimizer) or not can_fuse(optimizer := unwrapped(optimizer)):
         raise NbperfError(
             f"Cannot fuse this {type(optimizer).__name__}: that takes torch's own Adam, AdamW or SGD, with real "
-            "weights on a CPU or a CUDA GPU and dense gradients."
+            "weights on a CPU or a CUDA GPU, each listed once, and dense gradients."
         )
     for group in (optimizer.defaults, *optimizer.param_groups):
         group.update(fused=True, foreach=None)

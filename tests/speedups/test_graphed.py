@@ -411,3 +411,5 @@ def test_fuse_keeps_state_and_scheduler_across_a_change_of_layout(build):
     assert pickle.loads(pickle.dumps(optimizer.state_dict()))["param_groups"][0]["fused"]
     with pytest.raises(nbperf.NbperfError, match="Cannot fuse this RMSprop"):
         nbperf.fuse(torch.optim.RMSprop(model.parameters()))
+    with pytest.warns(UserWarning, match="duplicate"), pytest.raises(nbperf.NbperfError, match="listed once"):
+        nbperf.fuse(torch.optim.Adam([model.weight] * 2))

@@ -53,7 +53,7 @@ class Finisher:
         found = [] if self.has_images else _images_in(batch)
         if not found:
             return
-        if _draw_nothing(found):
+        if samples > 1 and _draw_nothing(found):  # Images that come singly may differ in size.
             with contextlib.suppress(Exception):  # It is met again where the batch is finished.
                 size, room = sum(map(_finished_bytes, found)), _HOST_SHARE * machine.free_host_memory() / count
                 self.finishes_first = size <= min(room, _MOST_FINISHED_BYTES / samples)

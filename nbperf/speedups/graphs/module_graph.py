@@ -37,7 +37,8 @@ class Substituting(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.tensor and len(args) == 1 and type(args[0]) in (bool, int, float):
-            return torch.full((), *args, **kwargs or {})  # A graph can hold a fill, but no copy from the host.
+            with contextlib.suppress(RuntimeError):  # Only torch.tensor takes a number that its type cannot hold.
+                return torch.full((), *args, **kwargs or {})  # A graph can hold a fill, but no copy from the host.
         # A call is recorded under a tracer, which makes each call of a Python function here slow.
         is_flat = _SEQUENCES.isdisjoint(map(type, args))
         args = map(self._by_id.get, map(id, args), args) if is_flat else self._swap(args)

@@ -271,12 +271,12 @@ class Guard:
             self.large += [(path, array)] * read
         elif read or isinstance(array, torch.Tensor):
             self._bytes += array.nbytes
-            self._saved.add_read(SavedArray(array).holds, path)
+            self._saved.add_check(SavedArray(array).holds, path)
         return None
 
     def _visit_frame(self, path: str, frame: Any, read: bool) -> None:
         parts = list(loading.frame_parts(frame))
-        self._saved.add_read(lambda: list(map(id, loading.frame_parts(frame))) == list(map(id, parts)), path)
+        self._saved.add_check(lambda: list(map(id, loading.frame_parts(frame))) == list(map(id, parts)), path)
         for part in parts[frame.ndim :]:
             if _package(type(part)) != "pyarrow":  # Its arrays never change.
                 self._queue.append((path, part.T if isinstance(part, np.ndarray) else part, read))

@@ -13,10 +13,11 @@ _LONG_ROW_BYTES = 512
 
 
 def _as_numpy(array: Any) -> np.ndarray[Any, Any]:
-    """A tensor as the bytes of each value, since NumPy lacks some of torch's types."""
-    if isinstance(array, torch.Tensor):
-        return array.detach().cpu().resolve_conj().resolve_neg().unsqueeze(-1).view(torch.uint8).numpy()
-    return np.asarray(array)
+    """As plain bytes: NumPy lacks some of torch's types, and a copy of records leaves their gaps unset."""
+    if isinstance(array, torch.Tensor):  # After .numpy(), it could never be resized.
+        return np.from_dlpack(array.detach().cpu().resolve_conj().resolve_neg().unsqueeze(-1).view(torch.uint8))
+    values = np.asarray(array)
+    return values.view(f"V{values.itemsize}") if values.dtype.names and not values.dtype.hasobject else values
 
 
 class SavedArray:

@@ -88,6 +88,9 @@ class SavedValues:
         """Anything else, by a function whose result can be compared."""
         self._reads.append((read, read(), name))
 
+    def add_check(self, holds: Callable[[], bool], name: str) -> None:
+        self._reads.append((holds, True, name))
+
     def add_tensor(self, tensor: torch.Tensor, name: str) -> None:
         """One that is read where it is. It has to keep its memory, its shape, its need for a gradient and its hooks."""
         self.tensors.append(tensor)

@@ -13,6 +13,7 @@ ARRAYS = {
     "with gaps": lambda: np.zeros((12, 400))[::2, ::2],
     "reversed": lambda: np.zeros((6, 200))[::-1],
     "dates": lambda: np.zeros((6, 200), "datetime64[s]"),
+    "records with gaps": lambda: np.frombuffer(bytearray(range(144)), "i4,i4,i4")[["f1", "f2"]][::2],
     "a tensor": lambda: torch.zeros(6, 200),
     "a transposed bfloat16 tensor": lambda: torch.zeros(200, 6, dtype=torch.bfloat16).T,
 }
@@ -39,3 +40,10 @@ def test_new_memory_or_a_new_shape_is_a_change():
     tensor.data = torch.ones(4)
     array.resize((2, 2), refcheck=False)
     assert [each.holds() for each in saved] == [False, False, True]
+
+
+@pytest.mark.parametrize("length", [0, 4])
+def test_a_saved_tensor_can_still_grow(length):
+    saved = SavedArray(tensor := torch.zeros(length, pin_memory=torch.cuda.is_available()))
+    assert saved.holds()
+    assert len(tensor.resize_(1000)) == 1000 and not saved.holds()

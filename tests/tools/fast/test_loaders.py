@@ -140,6 +140,7 @@ def images(pipeline, sample="pipeline(Image.fromarray(pictures[i]))", sizes=1):
         (images("T.Compose([T.Resize(9), T.CenterCrop(8), T.ToTensor(), T.Normalize([0.4, 0.5, 0.6], [0.2] * 3)])", sizes=5), True),
         (images("v2.Compose([v2.Grayscale(), v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5], [0.2])])"), True),
         (images("T.ToTensor()", "pipeline(pictures[i])"), True),
+        (images("T.ToTensor()", sizes=3) + "loader = DataLoader(data, 1)", True),
         (images("T.ToTensor()", "pipeline(pictures[i]) * 2"), False),
         (images("T.ToTensor()", "[x * 2 if torch.is_tensor(x) else x for x in [pipeline(pictures[i])]]"), False),
         (images("T.Compose([T.ToTensor(), T.Lambda(lambda x: x.flatten())])"), False),

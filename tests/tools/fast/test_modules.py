@@ -268,3 +268,7 @@ def test_a_model_that_the_cell_has_dropped_is_freed_before_the_next_is_built(twi
             "old = lambda: None", twins.loop(fold.replace("seen.append(", "__import__('gc').collect(); seen.append("))
         ).names
     )
+
+
+def test_a_number_too_large_for_its_type_is_infinite(twins):
+    twins(hidden("return h.clamp(max=torch.tensor(1e39, device=h.device))"))

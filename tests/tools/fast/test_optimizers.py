@@ -16,10 +16,12 @@ OPTIMIZERS = {
     "Adadelta(weights)": "graphed",
     "RMSprop(weights, 1e-3, momentum=0.5, centered=True)": "graphed",
     "Adam(weights, fused=True)": "",
+    "Adam(weights + weights[:2], foreach=False)": "",
     "NAdam(weights)": "",
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*duplicate parameters")
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_each_optimizer_under_a_schedule_for_each_epoch(twins, optimizer):
     before = f"weights = list(model.parameters()); opt = torch.optim.{optimizer}; decay = torch.optim.lr_scheduler.StepLR(opt, 2, 0.5)"
@@ -55,9 +57,11 @@ def test_counters_that_are_loaded_or_set_in_the_loop(twins):
     assert "fused optimizer" in twins("opt = torch.optim.Adam(model.parameters(), 0.01)", twins.loop(epoch)).names
 
 
-def test_a_profiler_in_the_cell_sees_the_optimizers_labels(twins):
-    cell = "with torch.profiler.profile() as p: opt.step()\nseen.append(sum('SGD.step' in each.name for each in p.events()))"
-    twins("", cell + "\nassert seen == [1]")
+@pytest.mark.parametrize("setting", ["", "profile_all_threads=True"][: 1 + (torch.__version__ >= "2.9")])
+def test_a_profiler_in_the_cell_sees_the_optimizers_labels(twins, setting):
+    cell = f"config = torch._C._profiler._ExperimentalConfig({setting})\n"
+    cell += "with torch.profiler.profile(experimental_config=config) as p: opt.step()\n"
+    twins("", cell + "seen.append(sum('SGD.step' in each.name for each in p.events()))\nassert seen == [1]")
 
 
 @pytest.mark.parametrize(
