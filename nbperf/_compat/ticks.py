@@ -46,7 +46,10 @@ def ticking(on_tick: Callable[[FrameType, float], None]) -> Iterator[None]:
         yield
         return
     # It fires once and is then set again, so a long native call is disturbed only once.
-    once, last, on = (ctypes.c_long * 4)(0, 0, 0, _PERIOD_NS), clock(), True
+    # The first period has begun already, so a block that is shorter than one gets its share of ticks too.
+    begun_ns = int(clock() * 1e9) % _PERIOD_NS
+    first, once = ((ctypes.c_long * 4)(0, 0, 0, _PERIOD_NS - past) for past in (begun_ns, 0))
+    last, on = clock() - begun_ns / 1e9, True
 
     @untraced
     def tick(number: int, frame: FrameType | None) -> None:
@@ -61,7 +64,7 @@ def ticking(on_tick: Callable[[FrameType, float], None]) -> Iterator[None]:
     signal.signal(signal.SIGURG, tick)
     signal.siginterrupt(signal.SIGURG, False)
     try:
-        library.timer_settime(timer, 0, once, None)
+        library.timer_settime(timer, 0, first, None)
         yield
     finally:
         on = False
