@@ -87,7 +87,7 @@ def _group(item):
     """Tests that share something costly share a worker. Imported frameworks also slow each later trial down."""
     if item.path.suffix == ".ipynb":
         return ""
-    if "browser" in item.fixturenames or "kernel" in item.fixturenames:
+    if {"browser", "kernel", "wheel"} & set(item.fixturenames):
         return item.path.stem
     in_process = "notebook" in item.fixturenames or not item.get_closest_marker("slow")
     full = item.get_closest_marker("full")

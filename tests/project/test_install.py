@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -28,20 +29,29 @@ def python(*arguments, **options):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_copy(tmp_path, source):
-    if source == "wheel":
-        python("-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
-    elif not (ROOT / ".git").exists():
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    python("-m", "build", "--wheel", "--outdir", folder := tmp_path_factory.mktemp("dist"), ROOT)
+    return next(folder.glob("*.whl"))
+
+
+def test_an_install_from_git_has_each_committed_file(tmp_path):
+    if not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
-    package = next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}")
-    python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", package)
+    python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", tmp_path, f"git+{ROOT.as_uri()}")
+    committed = subprocess.check_output(["git", "ls-tree", "-r", "--name-only", "HEAD", "nbperf"], cwd=ROOT, text=True)
+    installed = {each.relative_to(tmp_path).as_posix() for each in tmp_path.glob("nbperf/**/*") if each.is_file()}
+    assert installed == set(committed.splitlines())
+
+
+def test_installed_copy(tmp_path, wheel):
+    python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", tmp_path / "site", wheel)
     path = os.pathsep.join([str(tmp_path / "site"), str(ROOT / "tests" / "startup")])
     python("-c", SCRIPT, tmp_path / "site", cwd=tmp_path, env=os.environ | {"PYTHONPATH": path})
     assert sorted(page.stem for page in tmp_path.glob("*.html")) == ["compile_bench", "profile_fit", "tc_check"]
 
 
-def test_a_notebooks_first_cell_installs_an_uploaded_wheel_only_where_nbperf_is_missing(tmp_path):
+def test_a_notebooks_first_cell_installs_an_uploaded_wheel_only_where_nbperf_is_missing(tmp_path, wheel):
     """In an environment that has this one's libraries, but not nbperf: those of an editable install come by .pth."""
     cell = "".join(json.loads((ROOT / "notebooks/01-tour.ipynb").read_text(encoding="utf-8"))["cells"][1]["source"])
     if "git+" in cell:
@@ -66,7 +76,7 @@ def test_a_notebooks_first_cell_installs_an_uploaded_wheel_only_where_nbperf_is_
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
 
     assert "Upload nbperf's wheel" in run()
-    python("-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
+    shutil.copy(wheel, tmp_path)
     assert "recorded example" in run()
     assert [each.name.partition("-")[0] for each in site.glob("*.dist-info")] == ["nbperf"]
     again = run()

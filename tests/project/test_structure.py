@@ -74,14 +74,9 @@ def test_every_finding_code_is_documented():
     codes = {
         node.value
         for path, tree in SOURCES.items()
+        if any(map(path.match, ("rules.py", "straggler.py", "rules/*.py", "optimize/run.py", "allocations/view.py")))
         for node in ast.walk(tree)
-        if (
-            path.name in ("rules.py", "straggler.py")
-            or path.match("rules/*.py")
-            or path.match("optimize/run.py")
-            or path.match("allocations/view.py")
-        )
-        and isinstance(node, ast.Constant)
+        if isinstance(node, ast.Constant)
         and re.fullmatch(r"[a-z0-9]+(-[a-z]+)+|recompile|straggler|depthwise|mis(match|aligned)", str(node.value))
     }
     assert codes == set(

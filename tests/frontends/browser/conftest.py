@@ -4,12 +4,14 @@ import shutil
 
 import pytest
 
+#: The lightest first.
+BROWSERS = ["chromium-headless-shell", "chromium", "google-chrome"]
 FLAGS = ["--disable-gpu", "--renderer-process-limit=1", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 
 @pytest.fixture(scope="module")
 def browser():
-    path = os.environ.get("NBPERF_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")
+    path = os.environ.get("NBPERF_BROWSER") or next(filter(None, map(shutil.which, BROWSERS)), None)
     if path is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH, or NBPERF_BROWSER")
     from playwright.sync_api import sync_playwright
