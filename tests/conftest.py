@@ -29,6 +29,8 @@ torch._dynamo.guards.profile_guard_manager = lambda *args: 0.0
 
 # One for all shells, as in a kernel: Dynamo remembers the first __main__ that it meets.
 MAIN = types.ModuleType("__main__")
+#: These plant delays. While one worker sleeps through them, the others have a core each.
+SLEEPING = {"test_tune", "test_whole_cell", "test_profile_fit", "test_causes", "test_fixes", "test_recordings"}
 
 
 @pytest.fixture(autouse=True)
@@ -91,13 +93,16 @@ def _group(item):
         return item.path.stem
     in_process = "notebook" in item.fixturenames or not item.get_closest_marker("slow")
     full = item.get_closest_marker("full")
-    return "frameworks" if full and full.kwargs.get("frameworks", True) and in_process else ""
+    if full and full.kwargs.get("frameworks", True) and in_process:
+        return "frameworks"
+    return "sleeping" if item.path.stem in SLEEPING else ""
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     # The long groups begin first, so that no worker is left with one at the end.
-    items.sort(key=lambda item: (_group(item) != "frameworks", item.path.suffix != ".ipynb", not _group(item)))
+    rank = {"sleeping": 0, "frameworks": 1, "": 3}
+    items.sort(key=lambda item: 2 if item.path.suffix == ".ipynb" else rank.get(_group(item), 2))
     for item in items:
         if _group(item):
             item.add_marker(pytest.mark.xdist_group(_group(item)))

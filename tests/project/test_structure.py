@@ -86,3 +86,9 @@ def test_every_finding_code_is_documented():
 
 def test_every_public_name_can_be_imported():
     assert all(getattr(nbperf, name) for name in nbperf.__all__)
+
+
+def test_each_file_that_the_architecture_names_exists():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"))
+    files = [path for top in ("nbperf", "tests") for path in (ROOT / top).rglob("*.py")]
+    assert named and not [name for name in named if not any(path.match(name) for path in files)]

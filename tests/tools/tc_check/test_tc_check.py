@@ -124,11 +124,11 @@ def test_tf32_is_advised_in_the_api_that_is_in_use(notebook):
 @pytest.mark.parametrize(
     ("layer", "dtype", "gpu", "expected"),
     [
-        (nn.Linear(1024, 50257), torch.float16, "h100", ["misaligned"]),
-        (nn.Linear(1024, 1000), torch.float16, "h100", []),
-        (nn.Linear(1024, 50257), torch.float16, "GTX 1660 Ti", ["no-tensor-cores"]),
-        (nn.Linear(1024, 1024), torch.bfloat16, "t4", ["bfloat16-unsupported"]),
-        (nn.Linear(1024, 1024), torch.float32, "Tesla V100-SXM2-16GB", ["no-autocast"]),
+        (nn.Linear(1024, 50257, device="meta"), torch.float16, "h100", ["misaligned"]),
+        (nn.Linear(1024, 1000, device="meta"), torch.float16, "h100", []),
+        (nn.Linear(1024, 50257, device="meta"), torch.float16, "GTX 1660 Ti", ["no-tensor-cores"]),
+        (nn.Linear(1024, 1024, device="meta"), torch.bfloat16, "t4", ["bfloat16-unsupported"]),
+        (nn.Linear(1024, 1024, device="meta"), torch.float32, "Tesla V100-SXM2-16GB", ["no-autocast"]),
         (nn.Conv1d(33, 33, 3, groups=33), torch.float16, "A100", ["depthwise"]),
         (nn.Conv2d(33, 512, 3).to(memory_format=torch.channels_last), torch.float16, "A100", ["misaligned"]),
         (nn.LayerNorm(1024), torch.float32, "A100", ["no-matmul"]),
