@@ -212,6 +212,7 @@ loader = DataLoader(Counting(), num_workers=1, persistent_workers=True, multipro
     assert notebook.run("[x[0, 0].item() for x in loader]") == [2]
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_not_forked_is_kept_from_files_too(unharmed, monkeypatch, tmp_path):
     (tmp_path / "caching.py").write_text(
         "import torch\ndef collate(rows):\n    open('old.txt', 'w').close()\n    return torch.ones(4)"
@@ -223,6 +224,7 @@ def test_a_worker_that_is_not_forked_is_kept_from_files_too(unharmed, monkeypatc
         unharmed(before, "for x in loader: model(x)\n1 / 0", "0")
 
 
+@pytest.mark.slow
 def test_a_thread_that_would_write_later_never_does(unharmed, notebook):
     unharmed("timers = set()", STEP + "if not timers: timers.add(t := threading.Timer(1.5, write)); t.start()", "0")
     for timer in [each for each in threading.enumerate() if isinstance(each, threading.Timer) and each.interval == 1.5]:

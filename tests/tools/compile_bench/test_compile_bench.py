@@ -63,6 +63,7 @@ def test_inductor_is_timed_checked_and_explained(notebook):
     assert "CUDA graphs need CUDA" in flat(report)
 
 
+@pytest.mark.slow
 def test_a_real_gain_has_a_break_even_and_a_line_to_paste(notebook):
     notebook.run(
         MLP + "model[2].register_forward_hook(lambda *_: None if torch.compiler.is_compiling() else time.sleep(0.05))"
@@ -100,6 +101,7 @@ def test_a_later_modes_break_even_comes_with_what_it_needs_by_itself(first, endi
         assert "pays after 40 steps" in headline and "by itself" not in headline
 
 
+@pytest.mark.slow
 def test_a_slowdown_is_reported_with_the_advice_to_stay_eager():
     report = nbperf.compile_bench(
         torch.relu, torch.ones(4), backend=custom(lambda out: (time.sleep(0.001), out)[1]), budget=3
@@ -176,6 +178,7 @@ def test_lite_runs_despite_torchs_layout_fault_and_so_does_its_line_to_paste(not
         torch._inductor.config.layout_optimization = True
 
 
+@pytest.mark.slow
 def test_a_retried_compile_counts_the_try_that_started_the_compiler(monkeypatch):
     def faulty_at_first(self, graph, inputs):
         if self.config.get("layout_optimization") is False:
@@ -385,6 +388,7 @@ def test_more_runs_than_the_recompile_limit_all_compile_and_keep_no_tensor(noteb
     assert counts[-1] <= counts[2]
 
 
+@pytest.mark.slow
 def test_an_endless_loop_is_timed_by_its_steps(notebook):
     notebook.run(MLP)
     report = notebook.magic(QUICK_BENCH, "while True:" + (STEP + "time.sleep(0.02)").replace("\n", "\n    "))
@@ -392,6 +396,7 @@ def test_an_endless_loop_is_timed_by_its_steps(notebook):
     assert not notebook["optimizer"].state
 
 
+@pytest.mark.slow
 def test_a_shape_fix_is_judged_by_its_time_and_not_by_its_recompiles(notebook):
     notebook.run("model, x = nn.Sequential(nn.Linear(512, 512), nn.Tanh()), torch.randn(2048, 512)")
     ragged = notebook.magic(QUICK_BENCH, "for n in (2, 3, 5): model(x[:n])")
@@ -400,6 +405,7 @@ def test_a_shape_fix_is_judged_by_its_time_and_not_by_its_recompiles(notebook):
     assert ragged.variants["default"].median_s < padded.variants["default"].median_s
 
 
+@pytest.mark.slow
 def test_cold_compiles_afresh_and_leaves_the_cache_as_it_was(notebook, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     notebook.run("a = torch.ones(4, 4)")
