@@ -75,7 +75,7 @@ _FAMILIES = (
     (r"\bg?b[12]00\b", (10, 0)),
     (r"rtx ?50[5-9]0|blackwell", (12, 0)),
 )
-# Variants that share a card's name but not its rates.
+# Variants that share a card's name but not its rates, and so need a row of their own.
 _VARIANTS = {"ti", "laptop", "mobile", "super", "d", "mig"}
 
 
@@ -93,7 +93,8 @@ def by_capability(name: str, capability: tuple[int, int]) -> Gpu:
 
 def known(name: str) -> Gpu | None:
     words = set(_words(name))
-    matches = [gpu for gpu in GPUS if set(_words(gpu.name)) <= words and not words & _VARIANTS]
+    matches = [gpu for gpu in GPUS if set(_words(gpu.name)) <= words]
+    matches = [gpu for gpu in matches if words & _VARIANTS <= set(_words(gpu.name))]
     best = max(matches, key=lambda gpu: len(gpu.name), default=None)
     return None if best and "nvl" in words and "NVL" not in best.name else best
 

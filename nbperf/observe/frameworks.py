@@ -87,7 +87,7 @@ class Framework:
         """Switch off loggers and uploads."""
 
     def passes(self, trainer: Any) -> Passes | None:
-        """Those of a running fit, where it cannot end early."""
+        """The length of a running fit's loop and its position in it, or None if it may stop early."""
         return None
 
     def planned_steps(self, trainer: Any) -> int:

@@ -26,11 +26,11 @@ def _replaced(statement: ast.AST, old: ast.AST, new: str) -> str:
     return ast.unparse(statement).replace(ast.unparse(old), new)
 
 
-def _collecting(statement: ast.stmt, line: HotLine) -> Cure | None:
+def _gc_or_empty_cache(statement: ast.stmt, line: HotLine) -> Cure | None:
     if re.fullmatch(r"(gc\.)?collect", line.call):
         why = "A full garbage collection walks every Python object, and tensors are freed without one."
     elif line.call.endswith("empty_cache"):
-        why = "It hands memory back to the driver, which the next step has to ask for again. No step fits for it."
+        why = "It gives PyTorch no extra memory, and the next step has to ask the driver for what it handed back."
     else:
         return None
     return Cure(f"{why} Leave it out of the loop.", f"pass  # was: {line.source}")
@@ -124,7 +124,7 @@ def _output(statement: ast.stmt, line: HotLine) -> Cure | None:
 
 
 _CURES: tuple[Callable[[ast.stmt, HotLine], Cure | None], ...] = (
-    _collecting,
+    _gc_or_empty_cache,
     _joining,
     _pandas_rows,
     _reading_again,

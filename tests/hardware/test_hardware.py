@@ -69,6 +69,11 @@ def test_a_card_gets_no_other_cards_peaks():
         gpus.find("")
 
 
+def test_a_variant_with_a_row_gets_its_own_peaks(monkeypatch):
+    monkeypatch.setattr(gpus, "GPUS", (*gpus.GPUS, variant := gpus.Gpu("RTX 3090 Ti", (8, 6), 40)))
+    assert gpus.known("NVIDIA GeForce RTX 3090 Ti") is variant and gpus.known("RTX 3090").name == "RTX 3090"
+
+
 def test_units():
     assert [units.seconds(v) for v in (None, 0, 1.234e-5, 0.99996, 59.0, 150)] == [
         "–",

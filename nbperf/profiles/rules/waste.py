@@ -47,7 +47,7 @@ def _slow_line(run: Run) -> Finding | None:
 
 
 def slow_line(run: Run) -> Iterator[Finding]:
-    """Or else the loop of a framework."""
+    """The slowest line outside the model or, if there is none, the overhead of a framework's loop."""
     seconds, (function, share) = run.data.phases["other"], run.facts.framework_function
     if found := _slow_line(run):
         yield found

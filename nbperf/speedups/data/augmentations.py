@@ -42,12 +42,12 @@ class Batched:
         return self.draw is not _no_draws
 
 
-def _beside(images: torch.Tensor, values: Any, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+def _on_device(images: torch.Tensor, values: Any, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     return torch.as_tensor(np.ascontiguousarray(values)).to(dtype).to(images.device, non_blocking=True)
 
 
 def _for_each(images: torch.Tensor, values: Any, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    return _beside(images, values, dtype).view(-1, 1, 1, 1)
+    return _on_device(images, values, dtype).view(-1, 1, 1, 1)
 
 
 def _like(images: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
@@ -71,7 +71,7 @@ def _flip(dimension: int) -> Batched:
 
 
 def _normalize(transform: Any, images: torch.Tensor, draws: Draws) -> torch.Tensor:
-    values = _beside(images, np.broadcast_arrays(transform.mean, transform.std), images.dtype).view(2, -1, 1, 1)
+    values = _on_device(images, np.broadcast_arrays(transform.mean, transform.std), images.dtype).view(2, -1, 1, 1)
     return images.sub_(values[0]).div_(values[1])
 
 
@@ -96,7 +96,7 @@ def _crop(transform: Any, images: torch.Tensor, draws: Draws) -> torch.Tensor:
         images = F.pad(images, padding, value=transform.fill)
     elif any(padding):
         images = F.pad(images.float(), padding, mode).to(images.dtype)
-    rows, tops, lefts = _beside(images, [np.arange(len(draws)), *draws.T], torch.int64)
+    rows, tops, lefts = _on_device(images, [np.arange(len(draws)), *draws.T], torch.int64)
     return images.unfold(2, transform.size[0], 1).unfold(3, transform.size[1], 1)[rows, :, tops, lefts]
 
 
@@ -144,7 +144,7 @@ def _resized_crop(transform: Any, images: Any, draws: Draws) -> torch.Tensor:
 
 def resize_boxes(images: torch.Tensor, boxes: Draws, size: Sequence[int]) -> torch.Tensor:
     """Bilinear, in two matrix products for the whole batch."""
-    top, left, height, width = _beside(images, boxes.T).view(4, -1, 1, 1, 1)
+    top, left, height, width = _on_device(images, boxes.T).view(4, -1, 1, 1, 1)
     rows, columns = (
         _resampling(top, height, images.shape[2], size[0]),
         _resampling(left, width, images.shape[3], size[1]),
@@ -188,7 +188,7 @@ def _jitter(transform: Any, images: torch.Tensor, draws: Draws) -> torch.Tensor:
     for order in orders.T:
         for index, (name, change) in enumerate(_JITTERS.items()):
             if getattr(transform, name) is not None and len(chosen := np.flatnonzero(order == index)):
-                rows = _beside(images, chosen, torch.int64)
+                rows = _on_device(images, chosen, torch.int64)
                 changed = change(result[rows], _for_each(images, factors[chosen, index]))
                 result[rows] = changed.clamp_(0, 255).floor_() if images.dtype is torch.uint8 else changed.clamp_(0, 1)
     return result.to(images.dtype)
@@ -221,7 +221,7 @@ def _affine(transform: Any, images: torch.Tensor, draws: Draws) -> torch.Tensor:
     turn, slant_y, slant_x = np.moveaxis(np.array(factors), -1, 1)
     back = np.linalg.inv(turn @ slant_y @ slant_x * draws[:, 3, None, None])
     in_pixels = np.concatenate([back, -back @ draws[:, 1:3, None]], axis=2)
-    theta = _beside(images, in_pixels * [width / 2, height / 2, 1] / [[width / 2], [height / 2]])
+    theta = _on_device(images, in_pixels * [width / 2, height / 2, 1] / [[width / 2], [height / 2]])
     grid, fill = F.affine_grid(theta, list(images.shape), align_corners=False), transform.fill
     return _like(images, F.grid_sample(images.float() - fill, grid, _mode(transform), align_corners=False) + fill)
 
@@ -240,14 +240,14 @@ def _draw_erasing(transform: Any, heights: Draws, widths: Draws, random: Random)
 
 
 def _erase(transform: Any, images: torch.Tensor, draws: Draws) -> torch.Tensor:
-    top, left, height, width = _beside(images, draws[:, :4].T).view(4, -1, 1, 1, 1)
+    top, left, height, width = _on_device(images, draws[:, :4].T).view(4, -1, 1, 1, 1)
     down = torch.arange(images.shape[2], device=images.device)[:, None] - top
     across = torch.arange(images.shape[3], device=images.device) - left
     if transform.value in (None, "random"):
         noise = torch.Generator(images.device).manual_seed(int(draws[0, 4]))
         value = torch.randn(images.shape, generator=noise, device=images.device).to(images.dtype)
     else:
-        value = _beside(images, transform.value, images.dtype).view(-1, 1, 1)
+        value = _on_device(images, transform.value, images.dtype).view(-1, 1, 1)
     return torch.where((down >= 0) & (down < height) & (across >= 0) & (across < width), value, images)
 
 

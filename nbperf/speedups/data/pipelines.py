@@ -1,4 +1,4 @@
-"""Stopping a torchvision pipeline where its rest can be done by the batch."""
+"""Splitting a torchvision pipeline into the transforms that run on each image and those that run on a batch."""
 
 from __future__ import annotations
 

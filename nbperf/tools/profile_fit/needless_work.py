@@ -35,7 +35,7 @@ def _expression(model: str, path: str) -> str:
 
 
 def dense_table(optimizer: Any, discovery: Discovery) -> DenseTable | None:
-    """Just after an update."""
+    """A large embedding whose dense gradient is mostly zero. Call it just after ``optimizer.step()``."""
     weights = {id(each): each.numel() for each in _weights(optimizer)}
     for model in discovery.models():
         for path, layer in model.named_modules():
@@ -147,7 +147,7 @@ class GenerationWatch:
 
 
 class NeedlessWork:
-    """Puts what the three find among the inspector's facts."""
+    """Adds unused gradients, dense embeddings and generation without a cache to the inspector's facts."""
 
     def __init__(self, inspector: Inspector, discovery: Discovery) -> None:
         self._inspector, self._discovery = inspector, discovery

@@ -52,8 +52,8 @@ class Move:
     precision: str = ""
     #: Moves in one slot replace each other.
     slot: str = ""
-    #: What it costs beside the default compile, or 0 for a cheap move.
-    compiles: float = 0.0
+    #: Its compile time as a multiple of the default mode's, or 0 if it compiles nothing.
+    compile_cost: float = 0.0
     #: The least time that it takes, however small the model.
     least_s: float = 0.0
     needs: tuple[str, ...] = ()
@@ -293,12 +293,12 @@ def compiling(context: Context) -> Iterator[Move]:
         calls = [compile_code(path, model, options | shapes) for path, model in models.items()]
         if calls:
             lines = _lines(*(each.removeprefix("import nbperf; ") for each in calls))
-            yield Move(name, lines, stake, slot=COMPILE, compiles=cost, **more)
+            yield Move(name, lines, stake, slot=COMPILE, compile_cost=cost, **more)
 
     def in_mode(mode: str, cost: float, stake: float, **more: Any) -> Iterator[Move]:
         name = COMPILE + f", {mode}" * bool(mode)
         if switch := context.switch("compile", mode or "default"):
-            yield Move(name, _trainer(context, switch), stake, slot=COMPILE, compiles=cost, **more)
+            yield Move(name, _trainer(context, switch), stake, slot=COMPILE, compile_cost=cost, **more)
         else:
             yield from in_place(name, {"mode": mode} if mode else {}, cost, stake, **more)
 
@@ -311,7 +311,7 @@ def compiling(context: Context) -> Iterator[Move]:
         and context.profile.layer_calls < _FEW_LAYERS
     ):
         decorator = "torch.compile" + f"({keywords(shapes)})" * bool(shapes)
-        yield Move(f"{COMPILE}, with the loss", _step(compiler=decorator), 0.8, slot=COMPILE, compiles=1.0)
+        yield Move(f"{COMPILE}, with the loss", _step(compiler=decorator), 0.8, slot=COMPILE, compile_cost=1.0)
     if context.on_gpu and not context.shapes_vary:
         yield from in_mode("reduce-overhead", 0.7, 0.7, excludes=(GRAPH,))
     # Inductor decides on padding by timing it unfused, and so leaves the product for a weight's gradient as it is.

@@ -101,16 +101,16 @@ class Search:
         firsts = {True: [0.0], False: [0.0]}
         for move in candidate.moves:
             trial = self._introduced.get(move.name)
-            firsts[bool(move.compiles)].append((trial.one_time_s or 0.0) if trial else 0.0)
+            firsts[bool(move.compile_cost)].append((trial.one_time_s or 0.0) if trial else 0.0)
         return max(candidate.one_time_s, max(firsts[True]) + max(firsts[False]))
 
     def run(self) -> None:
         ordered = sorted(self._offered.values(), key=lambda move: -move.stake)
         for move in ordered:
-            if not move.compiles:
+            if not move.compile_cost:
                 self._add([move])
         self._add([move for move in self._parked if move.slot != "threads"])
-        compiles = [move for move in ordered if move.compiles]
+        compiles = [move for move in ordered if move.compile_cost]
         # A doubtful bfloat16 goes first, while TF32 is still there to stand in for it.
         unproven = sorted(self.best.candidate.moves, key=self._in_doubt, reverse=True)
         while unproven and (self._owes_proof(unproven[0]) or not (compiles and self._would_crowd_out(compiles[0]))):
@@ -118,11 +118,11 @@ class Search:
         for move in compiles:
             self._compile(move)
         for move in unproven:
-            compiled = any(each.compiles for each in self.best.candidate.moves)
+            compiled = any(each.compile_cost for each in self.best.candidate.moves)
             self._drop(move, expected_s=compiled * self._compile_s * (0.3 if move.name == GRAPH else 1))
 
     def _expected_s(self, move: Move) -> float:
-        return max(move.least_s, self._compile_s * move.compiles)
+        return max(move.least_s, self._compile_s * move.compile_cost)
 
     def _would_crowd_out(self, move: Move) -> bool:
         """Whether a compile fits now, and might not after one more trial. Dropping a move only tidies the code."""
@@ -142,8 +142,8 @@ class Search:
         began = self._clock()
         trial = self._add([move, *graph], expected_s=self._expected_s(move))
         if trial is not None and trial.status == "failed" and not trial.one_time_s and move.name == COMPILE:
-            self._offered = {name: each for name, each in self._offered.items() if not each.compiles}
-        if trial is not None and trial.status != "skipped" and move.compiles == 1:
+            self._offered = {name: each for name, each in self._offered.items() if not each.compile_cost}
+        if trial is not None and trial.status != "skipped" and move.compile_cost == 1:
             self._compile_s = max(0.5 * self._compile_s, self._clock() - began - self._trial_s)
         if trial is not None and trial.status == "rejected" and GRAPH in trial.moves:
             self._graph_takes_compiled = False
@@ -310,7 +310,7 @@ class Search:
         new = [move for move in recipe if move.name in trial.added]
         self._parked = [move for move in self._parked if move.name not in trial.added]
         if trial.status != "kept":
-            self._parked += (move for move in new if not move.compiles)
+            self._parked += (move for move in new if not move.compile_cost)
         if not new and trial.status == "kept":
             self._parked += (self._offered[name] for name in trial.dropped)
             self._forget_gain(trial.dropped[0])

@@ -239,7 +239,7 @@ class TrialRunner:
                 candidate.warm_up(first_run_s + cold_s - own_s, recorder.record.steps)
             sameness = check.compare(exact or recorder.record, precision)
             complaint = _complaint(sameness.measures)
-            if exact and not complaint and (code.graphed or any(move.compiles for move in recipe)):
+            if exact and not complaint and (code.graphed or any(move.compile_cost for move in recipe)):
                 complaint = _complaint(check.compare_own_draws(recorder.record, precision))
             if complaint:
                 raise Rejected(complaint)
@@ -247,6 +247,6 @@ class TrialRunner:
             candidate.release()
             raise
         for move in recipe:
-            if move.compiles:
+            if move.compile_cost:
                 self.cached.setdefault(move.name, _began_from_cache(counts))
         return candidate, sameness

@@ -23,8 +23,8 @@ TF32, BF16, LAYOUT, NOTHING = (
     Move("nothing"),
 )
 COMPILE, OWN_GRAPHS = (
-    Move("compile", stake=0.9, slot="c", compiles=1),
-    Move("own graphs", slot="c", compiles=0.7, excludes=(GRAPH,)),
+    Move("compile", stake=0.9, slot="c", compile_cost=1),
+    Move("own graphs", slot="c", compile_cost=0.7, excludes=(GRAPH,)),
 )
 
 
@@ -139,7 +139,7 @@ def test_only_a_failure_of_the_plain_compile_ends_compiling(broken, tried):
                 raise RuntimeError("no compiler")
             return super().build(recipe)
 
-    search, _ = Broken(1, 10).search([Move("padded", stake=0.95, slot="c", compiles=1), COMPILE, OWN_GRAPHS])
+    search, _ = Broken(1, 10).search([Move("padded", stake=0.95, slot="c", compile_cost=1), COMPILE, OWN_GRAPHS])
     assert [trial.added[0] for trial in search.trials] == tried
 
 

@@ -453,7 +453,7 @@ def test_a_compile_that_would_not_finish_is_not_started(tune):
 
 def test_compiling_the_model_and_the_loss(tune, notebook):
     def both(context):
-        yield from (dataclasses.replace(move, slot="", compiles=0) for move in list(moves.compiling(context))[:2])
+        yield from (dataclasses.replace(move, slot="", compile_cost=0) for move in list(moves.compiling(context))[:2])
 
     extra = (
         "model, x = nn.Linear(4, 4).to(device), x[:, 0, 0, :4].clone()\noptimizer = torch.optim.SGD(model.parameters())"
@@ -467,7 +467,7 @@ def test_a_one_time_cost_that_the_compile_cache_lowered_says_so(tune, tmp_path):
     """The second step compiles the same graph again, and finds what the first has left. That is still a cold run."""
 
     def quick(context):
-        yield dataclasses.replace(next(moves.compiling(context)), compiles=0.01)
+        yield dataclasses.replace(next(moves.compiling(context)), compile_cost=0.01)
 
     extra = """
     class Flagged(nn.Linear):
@@ -532,7 +532,7 @@ ODD = "model = nn.Sequential(nn.Flatten(), nn.Linear(108, 40001)).to(device)\n"
 )
 def test_what_is_asked_of_the_compiler(tune, monkeypatch, cell, extra, name, arguments):
     def one(context):
-        yield from (dataclasses.replace(move, compiles=0) for move in moves.compiling(context) if move.name == name)
+        yield from (dataclasses.replace(move, compile_cost=0) for move in moves.compiling(context) if move.name == name)
 
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: real(*args, **kwargs | {"backend": "eager"}))
