@@ -203,7 +203,7 @@ def test_several_loaders_with_workers_get_one_finding_each_kind(notebook, prepar
 
 
 def test_workers_are_not_advised_for_batches_that_cost_less_than_their_hand_over(notebook, prepare):
-    prepare("graph", "loader, tiny = DataLoader([torch.ones(1)] * 3000, collate_fn=lambda rows: rows[0]), nn.Tanh()")
+    prepare("graph", "loader, tiny = DataLoader([torch.ones(1)] * 12_000, collate_fn=lambda rows: rows[0]), nn.Tanh()")
     found = finding(notebook.magic("profile_fit", "for x in loader: tiny(x)"), "data-bound")
     assert "num_workers" not in found.fix and "would cost more" in found.message
 

@@ -160,7 +160,7 @@ class NeedlessWork:
             facts.takes_cache = hasattr(model, "generation_config")
 
     def look(self, optimizer: Any, step: int) -> None:
-        """Just after the update of one of ``LOOKS``."""
+        """Call it just after ``optimizer.step()``, in each of the steps that ``LOOKS`` lists."""
         facts = self._inspector.facts
         if step == LOOKS[0]:
             facts.dense_table = facts.dense_table or dense_table(optimizer, self._discovery)

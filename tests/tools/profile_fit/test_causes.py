@@ -51,7 +51,7 @@ def test_the_line_in_a_data_set_is_named_and_rewritten(notebook, line, workers):
     ("start", "line"),
     [
         ("torch.ones(200, 20_000)", "self.all = torch.cat([self.all, row[None]], dim=0)"),
-        ("np.ones(2_000_000)", "self.all = np.append(self.all, row.numpy())"),
+        ("np.ones(4_000_000)", "self.all = np.append(self.all, row.numpy())"),
     ],
 )
 def test_a_concatenation_that_grows_is_one_finding(notebook, start, line):
@@ -77,7 +77,7 @@ def test_an_unknown_call_gets_what_was_measured_and_no_advice(notebook):
 
 def test_a_collection_in_every_step(notebook):
     notebook.run(MLP + "import gc; junk = [[] for _ in range(300_000)]")
-    found = finding(notebook.magic("profile_fit", loop(20, STEP + "gc.collect()")), "slow-line")
+    found = finding(notebook.magic("profile_fit", loop(50, STEP + "gc.collect()")), "slow-line")
     assert "garbage" in found.message and found.fix.startswith("pass")
 
 
@@ -122,7 +122,7 @@ def test_gradients_that_no_optimizer_uses(notebook, more, due):
 
 @pytest.mark.parametrize("kind", ["SGD", "Adam"])
 def test_a_dense_gradient_of_a_large_table(notebook, kind):
-    start = f"torch.manual_seed(0)\nmodel = nn.Sequential(nn.Embedding(100_000, 32), nn.Linear(32, 4))\nx, y = torch.arange(8), torch.arange(8) % 4\noptimizer = torch.optim.{kind}(model.parameters(), 0.01)\n"
+    start = f"torch.manual_seed(0)\nmodel = nn.Sequential(nn.Embedding(400_000, 32), nn.Linear(32, 4))\nx, y = torch.arange(8), torch.arange(8) % 4\noptimizer = torch.optim.{kind}(model.parameters(), 0.01)\n"
     notebook.run(start)
     (found,) = notebook.magic("profile_fit", loop(14)).findings
     expected, more = (
