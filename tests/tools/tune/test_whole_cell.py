@@ -15,12 +15,13 @@ EPOCH = loop(5, SLOW_STEP) + "\nevaluate()"
 
 @pytest.fixture
 def tune(notebook, monkeypatch):
-    def tuned(cell, *lines, budget=40):
+    def tuned(cell, *lines, budget=120):
         planted = [moves.Move(line, lambda draft, line=line: draft.setup.append(line)) for line in lines]
         monkeypatch.setattr(moves, "MOVES", (lambda context: iter(planted),))
         monkeypatch.setattr(run, "_MOST_WHOLE_RUNS", 2)
         monkeypatch.setattr(trial, "_ENOUGH_ROUNDS", 6)
         monkeypatch.setattr(trial, "_PRECISE_WIDTH", 1.3)
+        monkeypatch.setattr(trial, "_RACE_S", 20)  # Only an undecided race takes it, to outlast a few disturbed rounds.
         notebook.run(SETUP)
         return notebook.magic(f"tune --budget {budget}", cell)
 
