@@ -93,8 +93,7 @@ def by_capability(name: str, capability: tuple[int, int]) -> Gpu:
 
 def known(name: str) -> Gpu | None:
     words = set(_words(name))
-    matches = [gpu for gpu in GPUS if set(_words(gpu.name)) <= words]
-    matches = [gpu for gpu in matches if words & _VARIANTS <= set(_words(gpu.name))]
+    matches = [gpu for gpu in GPUS if (words & _VARIANTS) <= set(_words(gpu.name)) <= words]
     best = max(matches, key=lambda gpu: len(gpu.name), default=None)
     return None if best and "nvl" in words and "NVL" not in best.name else best
 
