@@ -7,7 +7,7 @@ import functools
 import math
 import time
 import warnings
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 
 from nbperf._compat import compiler, dynamo, graphs
@@ -34,6 +34,8 @@ _PROMISING, _PROMISING_HIGH, _BRIEF_S = 1.03, 1.5, 3.0
 _PRECISE_WIDTH = 1.05
 #: Two candidates are timed for this many seconds or runs, whichever is longer, within this share of the budget.
 _RACE_S, _RACE_RUNS, _RACE_SHARE = 6.0, 32, 1 / 6
+#: An undecided speed-up above this gets the whole share, or a busy machine would cost the user a large gain.
+_LARGE = 1.15
 SHORTEST_RACE_S = 0.1
 #: The shares of the budget that one check, and the run in float64, may take.
 _CHECK_SHARE, _FLOAT64_SHARE = 0.01, 0.03
@@ -67,22 +69,24 @@ class Timing:
         return stats.steady_s(self.samples[0], self.speedup)
 
 
-def _settled(brief_end: float, samples: rounds.Samples) -> bool:
-    """Return whether enough rounds were timed: the answer is clear, or the candidate does not look promising."""
+def _settled(brief_end: float, usual_end: float, samples: rounds.Samples) -> bool:
+    """Return whether enough rounds were timed: the answer is clear, or the candidate is worth no more time."""
     old, new = samples.values()
     result = stats.speedup(old, new)
     if result is not None and len(old) >= _DECISIVE_ROUNDS and stats.verdict(result.low, result.high) != "unclear":
         return True
-    promising = result is not None and result.low <= 1 and (result.ratio > _PROMISING or result.high > _PROMISING_HIGH)
-    return not promising and (len(old) >= _ENOUGH_ROUNDS or time.perf_counter() > brief_end)
+    now = time.perf_counter()
+    if result is not None and result.low <= 1 and (result.ratio > _PROMISING or result.high > _PROMISING_HIGH):
+        return now > usual_end and result.ratio < _LARGE
+    return len(old) >= _ENOUGH_ROUNDS or now > brief_end
 
 
-def _race(old: Candidate, new: Candidate, budget_s: float, fresh: bool = False) -> Timing:
-    def precise(samples: rounds.Samples) -> bool:
-        result = stats.speedup(*samples.values()) if len(samples["old"]) >= _ENOUGH_ROUNDS else None
-        return result is not None and result.high / result.low < _PRECISE_WIDTH
+def _precise(samples: rounds.Samples) -> bool:
+    result = stats.speedup(*samples.values()) if len(samples["old"]) >= _ENOUGH_ROUNDS else None
+    return result is not None and result.high / result.low < _PRECISE_WIDTH
 
-    enough = precise if fresh else functools.partial(_settled, time.perf_counter() + min(_BRIEF_S, budget_s / 4))
+
+def _race(old: Candidate, new: Candidate, budget_s: float, enough: Callable[[rounds.Samples], bool]) -> Timing:
     samples = rounds.run_rounds({"old": old.sample, "new": new.sample}, budget_s, enough=enough)
     result = stats.speedup(samples["old"], samples["new"])
     if result is None:
@@ -202,11 +206,12 @@ class TrialRunner:
         return TrainingCheck(self)
 
     def race(self, old: Candidate, new: Candidate, left_s: float) -> Timing:
-        wanted_s = min(max(_RACE_S, _RACE_RUNS * self._original.run_s), _RACE_SHARE * self._context.budget_s)
-        return _race(old, new, max(SHORTEST_RACE_S, min(wanted_s, left_s)))
+        most_s = max(SHORTEST_RACE_S, min(_RACE_SHARE * self._context.budget_s, left_s))
+        usual_s, now = min(most_s, max(_RACE_S, _RACE_RUNS * self._original.run_s)), time.perf_counter()
+        return _race(old, new, most_s, functools.partial(_settled, now + min(_BRIEF_S, usual_s / 4), now + usual_s))
 
     def confirm(self, winner: Candidate, budget_s: float) -> Timing:
-        return _race(self._original, winner, budget_s, fresh=True)
+        return _race(self._original, winner, budget_s, _precise)
 
     def build(self, recipe: Sequence[Move]) -> tuple[Candidate, Sameness]:
         """Raises ``Rejected``, ``Unfit`` or whatever the code raises."""

@@ -187,10 +187,9 @@ def test_reports_go_live_and_survive_saving_reopening_and_export(lab, open_page)
 
 
 def test_stop_ends_run_all_and_tuned_code_runs_after_one_click(lab, open_page):
-    """The optimizer is most of a step, so the fused one gains on any machine."""
-    heavy = "model = nn.Sequential(*[nn.Linear(16, 16) for _ in range(4)], nn.Linear(16, 200_000))"
-    cells = [f"{SETUP}\n{heavy}\noptimizer = torch.optim.AdamW(model.parameters())\nx, y = x[:1], y[:1]"]
-    cells += [f"%%tune --exact -o tuned{STEP}", "print('queued')"]
+    """The optimizer sleeps unless it is fused, so that move gains however busy the machine is."""
+    sleeps = "optimizer.register_step_post_hook(lambda own, *_: time.sleep(0.1 * (not own.defaults['fused'])));"
+    cells = [f"{SETUP}\n{sleeps}", f"%%tune --exact -o tuned{STEP}", "print('queued')"]
     page = lab.open(open_page(), "tune.ipynb", cells)
     page.set_viewport_size({"width": 700, "height": 500})  # The new cell is far out of view.
     command(page, "notebook:run-all-cells")
@@ -209,7 +208,7 @@ def test_stop_ends_run_all_and_tuned_code_runs_after_one_click(lab, open_page):
     assert [*old, last] == cells
     page.locator(".jp-CodeCell .cm-content").last.fill(f"print(tuned.code.strip() == {new!r}, len(optimizer.state))")
     page.keyboard.press("Shift+Enter")
-    expect(page.locator(".jp-OutputArea").nth(3)).to_have_text("True 10", timeout=LONG)
+    expect(page.locator(".jp-OutputArea").nth(3)).to_have_text("True 6", timeout=LONG)
 
 
 def test_the_explorer_follows_its_controls_and_outlasts_its_kernel(lab, open_page):

@@ -59,7 +59,7 @@ def statuses(report):
 def tune(notebook, graph_device, monkeypatch):
     """Gives the report, having checked that the run left no trace."""
 
-    def race(gain, old, new, budget_s, fresh=False):
+    def race(gain, old, new, budget_s, enough):
         assert old.sample() and new.sample()
         ratio = gain ** (len(new.moves) - len(old.moves))
         return trial.Timing(((1.0, 1.0), (1 / ratio, 1 / ratio)), stats.Speedup(ratio, 0.99 * ratio, 1.01 * ratio))

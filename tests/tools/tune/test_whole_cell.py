@@ -21,7 +21,6 @@ def tune(notebook, monkeypatch):
         monkeypatch.setattr(run, "_MOST_WHOLE_RUNS", 2)
         monkeypatch.setattr(trial, "_ENOUGH_ROUNDS", 6)
         monkeypatch.setattr(trial, "_PRECISE_WIDTH", 1.3)
-        monkeypatch.setattr(trial, "_RACE_S", 20)  # Only an undecided race takes it, to outlast a few disturbed rounds.
         notebook.run(SETUP)
         return notebook.magic(f"tune --budget {budget}", cell)
 
