@@ -36,6 +36,9 @@ class FastData(Struct, frozen=True):
     exact: bool
     ending: Literal["finished", "interrupted", "failed"]
     out_of_memory: OutOfMemory | None = None
+    #: Whether more was saved than could be timed. Workers that were never started would have slowed a model on the CPU:
+    #: they take cores from its threads, and after each fork every page that it writes is a fault.
+    saved_more: bool = False
 
     def plain_s(self, trust: float = 1.0) -> float:
         """About what the cell would have taken as written, with the savings scaled by ``trust``."""

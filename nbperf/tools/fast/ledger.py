@@ -34,6 +34,8 @@ class Ledger:
         #: The part of ``spent_s`` that has led to nothing.
         self.wasted_s = 0.0
         self.saved_s = dict.fromkeys((MODELS, OPTIMIZERS, LOADERS), 0.0)
+        #: Whether a pass did without starting the workers that its loader would have.
+        self.spared_workers = False
         self.updates = self.backwards = self.calls = 0
         self.applied: dict[tuple[str, str], Applied] = {}
         self.declined: dict[tuple[str, str], Declined] = {}

@@ -188,6 +188,9 @@ class _Pass:
         plain_s = whole_s = source.sample_s * count
         if gap_s is None:
             seconds += self._opening_s
+            self._ledger.spared_workers |= bool(
+                workers and not (self._starts_workers or self._loader.persistent_workers)
+            )
             if workers and self._pool is not None and self._starts_workers and not source.startup_s:
                 source.startup_s = seconds
             plain_s = max(plain_s, source.startup_s) if workers else plain_s

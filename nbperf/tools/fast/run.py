@@ -236,6 +236,7 @@ class Session:
         failure, found = self._memory.explain(error)
         ledger, in_use = self._ledger, cuda.devices_in_use()
         applied, declined = tuple(ledger.applied.values()), tuple(ledger.declined.values())
+        device = self._modules.device or (torch.device("cuda", in_use[0]) if in_use else torch.device("cpu"))
         data = FastData(
             self._wall_s,
             ledger.steps,
@@ -246,8 +247,8 @@ class Session:
             self._exact,
             ending,
             failure,
+            saved_more=ledger.spared_workers and device.type == "cpu",
         )
-        device = self._modules.device or (torch.device("cuda", in_use[0]) if in_use else torch.device("cpu"))
         notes = [f"The precision is that of a {self._gpu.name}, but the times are this GPU's."] if self._gpu else []
         return FastReport(data, found, machine.environment(device, ask_driver=False), tuple(notes))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from nbperf.allocations import view as allocations
 from nbperf.measure import stats
 from nbperf.report import units
@@ -17,7 +19,7 @@ _NOTICEABLE = 1.05
 def speedups(data: FastData) -> tuple[float, float, float]:
     """The estimate, between the ends of its range."""
     low, middle, high = sorted(data.plain_s(trust) / data.wall_s for trust in (1 - _MARGIN, 1, 1 + _MARGIN))
-    return low, middle, high
+    return low, middle, math.inf if data.saved_more else high
 
 
 def headline(data: FastData) -> str:
@@ -29,10 +31,12 @@ def headline(data: FastData) -> str:
         return f"{took} It ran as written" + ("." if data.declined else ": no speed-up would have paid in that time.")
     low, speedup, high = speedups(data)
     if stats.verdict(low, high) != "faster" or speedup < _NOTICEABLE:
-        return f"{took} That is about as long as it would have taken as written."
+        return f"{took} That is about as long as it would have taken as written{', or less' * data.saved_more}."
+    plain, gain = units.seconds(data.plain_s()), f"{units.digits(speedup, 2)}× as fast"
+    if data.saved_more:
+        return f"{took} As written it would have taken about {plain} or longer, so that is an estimated {gain} or more."
     return (
-        f"{took} As written it would have taken about {units.seconds(data.plain_s())}, so that is an estimated "
-        f"{units.digits(speedup, 2)}× as fast ({low:.1f}–{high:.1f})."
+        f"{took} As written it would have taken about {plain}, so that is an estimated {gain} ({low:.1f}–{high:.1f})."
     )
 
 

@@ -1,5 +1,6 @@
 """The ways into fast, its report, and what it spends."""
 
+import math
 import textwrap
 import threading
 import time
@@ -32,10 +33,18 @@ def test_the_report_says_what_was_done_and_estimates_what_that_saved(notebook, t
     cache = next(each for each in report.applied if each.name == "sample cache")
     low, high = report.speedup_interval
     assert (report.kind, report.steps, cache.target, report.declined) == ("fast", 48, "Slow[32]", ())
-    assert 8 < cache.since_step <= 16 and low < report.speedup < high
+    assert 8 < cache.since_step <= 16 and low < report.speedup < high < math.inf
     assert report._data.saved_s["loaders"] > 4 * 32 * 0.002 * 0.5 and "As written it would have taken" in flat(report)
     loaded = nbperf.load(report.save(tmp_path / "fast.json"))
     assert (str(loaded), loaded.applied, loaded.speedup) == (str(report), report.applied, report.speedup)
+
+
+@pytest.mark.parametrize(("epochs", "spared"), [(1, False), (4, True)])
+def test_the_estimate_has_no_upper_end_where_a_model_on_the_cpu_was_spared_its_workers(notebook, epochs, spared):
+    notebook.run(MLP + SLOW.replace("shuffle=True", "num_workers=1"))
+    report = notebook.magic("fast", TRAIN.replace("range(6)", f"range({epochs})"))
+    assert (math.inf in (report.speedup_interval or ())) is spared and "inf" not in report.headline
+    assert report.headline.endswith((" or more.", " or less.")) is spared
 
 
 def test_a_cell_with_nothing_to_gain_has_no_estimate_and_keeps_its_value(notebook):
