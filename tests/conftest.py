@@ -30,7 +30,7 @@ torch._dynamo.guards.profile_guard_manager = lambda *args: 0.0
 # One for all shells, as in a kernel: Dynamo remembers the first __main__ that it meets.
 MAIN = types.ModuleType("__main__")
 #: These plant delays. While one worker sleeps through them, the others have a core each.
-SLEEPING = {"test_tune", "test_whole_cell", "test_profile_fit", "test_causes", "test_fixes", "test_recordings"}
+SLEEPING = {"test_profile_fit", "test_causes", "test_fixes", "test_recordings"}
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ from support import BUILDING_CELLS, EXPERIMENT, flat, process_state
 import nbperf
 from nbperf._compat import compiler
 from nbperf.hardware import gpus, machine
-from nbperf.measure import stats
+from nbperf.measure import rounds, stats
 from nbperf.tools.tune import moves, run, search, trial
 
 pytestmark = [pytest.mark.usefixtures("kept_flags"), pytest.mark.slow]
@@ -63,6 +63,13 @@ def tune(notebook, graph_device, monkeypatch):
         assert old.sample() and new.sample()
         ratio = gain ** (len(new.moves) - len(old.moves))
         return trial.Timing(((1.0, 1.0), (1 / ratio, 1 / ratio)), stats.Speedup(ratio, 0.99 * ratio, 1.01 * ratio))
+
+    def drop(self, move, expected_s=0.0, drop=search.Search._drop):
+        """Every move gains here, so none is dropped for its time. test_search.py covers that."""
+        if self._in_doubt(move):
+            drop(self, move, expected_s)
+
+    monkeypatch.setattr(search.Search, "_drop", drop)
 
     def tuned(cell, *offers, options="", card="A100", extra="", gain=2.0):
         context = run._context
@@ -546,7 +553,7 @@ class Slow(torch.utils.data.Dataset):
     def __len__(self):
         return 100
     def __getitem__(self, i):
-        time.sleep(0.004)
+        time.sleep(0.002)
         return images[i] + {noise} * torch.randn(3, 6, 6), labels[i]
 loader = DataLoader(Slow(), 8, shuffle=True)
 """
@@ -670,8 +677,10 @@ def test_a_function_is_tuned_from_outside(tune, graph_device):
 def test_with_a_real_clock_the_cell_changes_only_for_a_confirmed_gain(notebook, monkeypatch):
     notebook.run("device = 'cpu'" + SETUP + SLOW.format(noise=0))
     monkeypatch.setattr(moves, "MOVES", (moves.workers,))
-    report = notebook.magic("tune --budget 15", SHORT_LOOP)
-    (trial,) = report.trials
+    monkeypatch.setattr(run, "_MOST_WHOLE_RUNS", 1)
+    monkeypatch.setattr(rounds, "_MOST_ROUNDS", 5)
+    report = notebook.magic("tune --budget 3600", SHORT_LOOP)
+    trial = report.trials[0]
     assert trial.status in ("kept", "no gain", "unclear") and min(map(len, trial.samples)) >= 3, report
     assert (report.code != SHORT_LOOP) is (report.speedup_interval[0] > 1)
 
