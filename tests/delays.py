@@ -124,6 +124,7 @@ def profiled(notebook, name):
     """The report, checked loosely as a test on a busy machine must. benchmarks/phases.py holds it to two points."""
     setup, cell = cells(name)
     notebook.run(setup)
+    notebook["DELAYS"]["data"] *= 1.75  # Far enough ahead of the model's share to lead, however slow that becomes.
     report = notebook.magic("profile_fit", cell)
     assert report.steps == 24
     assert max(errors(report.phases, notebook["truth"], report.wall_s).values()) < 0.08, report
