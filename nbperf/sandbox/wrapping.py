@@ -93,10 +93,13 @@ class Wrappers:
 
     def rebind_imported(self) -> None:
         """Wrap what ``from os import remove`` has bound, in each module that has not been searched yet."""
+        # Hashes stand in for ids here: every call of id() goes through the audit hook, and these are 100,000 or more.
+        hashes = {object.__hash__(wrapper.__wrapped__) for wrapper in self.by_original.values()}
         for name, module in list(sys.modules.items()):
             if self._searched.get(name) is not module and isinstance(module, types.ModuleType):
                 self._searched[name] = module
-                if name.partition(".")[0] != "nbperf":
+                holds_one = not hashes.isdisjoint(map(object.__hash__, list(names_of(module).values())))
+                if holds_one and name.partition(".")[0] != "nbperf":
                     self._rebind(names_of(module), self.by_original, self.patches.set)
                 if name.partition(".")[0] in _EARLY_BINDERS:
                     self._rebind_classes(each for each in names_of(module).values() if isinstance(each, type))
@@ -110,10 +113,9 @@ class Wrappers:
 
     @staticmethod
     def _rebind(names: dict[str, Any], new: dict[int, Any], put: Callable[[Any, str, Any], None]) -> None:
-        if not new.keys().isdisjoint(map(id, list(names.values()))):
-            for name, value in list(names.items()):
-                if id(value) in new:
-                    put(names, name, new[id(value)])
+        for name, value in list(names.items()):
+            if id(value) in new:
+                put(names, name, new[id(value)])
 
     def _rebind_classes(self, classes: Iterable[type]) -> None:
         for kind in classes:
