@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import os
 import sys
 from collections.abc import Iterator
@@ -24,12 +25,11 @@ _EVENTS = {
     **{f"os.{name}": "changes a file in a way that cannot be diverted" for name in _FILE_CHANGES.split()},
     **dict.fromkeys(("os.system", "os.exec", "os.posix_spawn", "os.spawn"), "starts another program"),
 }
-_NOTHING = dict[str, Any]().get
 
 
 @functools.cache
 def _hook() -> Any:
-    hook = functools.partial(_NOTHING)
+    hook = functools.partial(operator.is_)
     sys.addaudithook(hook)
     return hook
 
