@@ -9,7 +9,6 @@ pytestmark = pytest.mark.full
 SMALLER = {
     '16_224"': '16_224", depth=1, mlp_ratio=1',
     "GPT2Config(": "GPT2Config(n_embd=32, n_head=2, ",
-    "resnet50(": "ResNet(torchvision.models.resnet.Bottleneck, [1] * 4, width_per_group=8, ",
     "resnet18(": "ResNet(torchvision.models.resnet.Bottleneck, [1] * 4, width_per_group=8, ",
 }
 #: At the small sizes that the workloads have on a CPU.
@@ -18,7 +17,7 @@ FINDINGS = {
     "embedding": ["no-matmul"],
     "gpt2": ["tf32-off", "too-small"],
     "mlp": ["tf32-off", "too-small"],
-    "resnet50": ["tf32-off", "too-small"],
+    "resnet50": ["too-small"],
     "vit": ["tf32-off"],
 }
 

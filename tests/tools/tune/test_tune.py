@@ -680,7 +680,12 @@ def test_with_a_real_clock_the_cell_changes_only_for_a_confirmed_gain(notebook, 
     monkeypatch.setattr(run, "_MOST_WHOLE_RUNS", 1)
     monkeypatch.setattr(rounds, "_MOST_ROUNDS", 5)
     report = notebook.magic("tune --budget 3600", SHORT_LOOP)
-    trial = report.trials[0]
+    trial, *later = report.trials
+    # Only the run of the whole cell may add one, by taking back what was kept.
+    assert [(trial.status, each.status, "whole cell" in each.reason) for each in later] in (
+        [],
+        [("kept", "rejected", True)],
+    )
     assert trial.status in ("kept", "no gain", "unclear") and min(map(len, trial.samples)) >= 3, report
     assert (report.code != SHORT_LOOP) is (report.speedup_interval[0] > 1)
 
