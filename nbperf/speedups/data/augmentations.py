@@ -292,6 +292,10 @@ def batched(transform: Any) -> Batched | None:
     return found if found is not None and found.fits(transform) else None
 
 
+def is_random(transforms: Sequence[Any]) -> bool:
+    return any(BATCHED[type(each).__name__].is_random for each in transforms)
+
+
 def transform_batch(transforms: Sequence[Any], images: Any, random: Random) -> torch.Tensor:
     """``images`` is a batch, which may be changed in place, or a list of images of different sizes."""
     for transform in transforms:

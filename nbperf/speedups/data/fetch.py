@@ -20,7 +20,7 @@ from torch.utils.data import default_collate
 from nbperf._compat import autograd, loading
 from nbperf._compat.patching import Patches
 from nbperf.speedups.data import pinning, pipelines
-from nbperf.speedups.data.augmentations import BATCHED, transform_batch
+from nbperf.speedups.data.augmentations import is_random, transform_batch
 from nbperf.speedups.data.pipelines import Images
 from nbperf.speedups.data.sample_guard import SampleGuard
 
@@ -160,11 +160,19 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
         loaded.samples_s, loaded.collate_s = collating - began, time.perf_counter() - collating
         return loaded
 
+    def _load_stopping(self, indices: Sequence[int]) -> Loaded:
+        stopper = pipelines.Stopper(self._exact, len(indices))
+        with stopper.active():
+            loaded = self.load(indices, stopper.collate)
+        stopper.check()
+        return loaded
+
     def _stopped_early(self, indices: Sequence[int], streams: _Streams) -> Loaded | None:
-        """The data set is known to have no effect, so after a failure it can simply be asked again."""
+        """After a failure the data set is put back as it was, and can be asked again."""
+        if not self._guard.holds():
+            return None
         try:
-            with pipelines.stopping_early(self._exact):
-                loaded = self.load(indices, pipelines.collate)
+            loaded = self._load_stopping(indices)
             if self._skipped_s is None:
                 self._skipped_s = self._compare_one(indices[0])
             if any(isinstance(leaf, Images) for leaf in autograd.flatten(loaded.batch)[0]):
@@ -175,6 +183,7 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
         except Exception:  # The data set uses the transforms' result, or has an error of its own to raise.
             self._can_stop = False
             streams.restore()
+            self._guard.restore()
             return None
 
     def _compare_one(self, index: int) -> float:
@@ -185,8 +194,7 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
                 streams.restore()
                 whole.append(self.load([index], default_collate))
                 streams.restore()
-                with pipelines.stopping_early(self._exact):
-                    early.append(self.load([index], pipelines.collate))
+                early.append(self._load_stopping([index]))
         finally:
             streams.restore()
         (expected, structure), (leaves, found) = (autograd.flatten(each[0].batch) for each in (whole, early))
@@ -195,8 +203,9 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
         for wanted, leaf in zip(expected, leaves, strict=True):
             if isinstance(leaf, Images):
                 done = transform_batch(leaf.rest, leaf.images, np.random.default_rng(0))
-                is_random = any(BATCHED[type(each).__name__].is_random for each in leaf.rest)
-                slack = torch.inf if is_random else _ROUNDING
+                slack = torch.inf if is_random(leaf.rest) else _ROUNDING
                 if (done.shape, done.dtype) != (wanted.shape, wanted.dtype) or not (done - wanted).abs().max() <= slack:
                     raise ValueError
+            elif isinstance(leaf, torch.Tensor):
+                torch.testing.assert_close(leaf, wanted, rtol=0, atol=0, equal_nan=True)
         return max(0.0, min(each.samples_s for each in whole) - min(each.samples_s for each in early))

@@ -11,7 +11,7 @@ import torch
 from nbperf._compat import autograd, cuda
 from nbperf.hardware import machine
 from nbperf.speedups.data import pinning
-from nbperf.speedups.data.augmentations import BATCHED, transform_batch
+from nbperf.speedups.data.augmentations import is_random, transform_batch
 from nbperf.speedups.data.fetch import Loaded, is_column
 from nbperf.speedups.data.pipelines import Images
 
@@ -29,7 +29,7 @@ def _images_in(batch: Any) -> list[Images]:
 
 
 def _draw_nothing(found: list[Images]) -> bool:
-    return not any(BATCHED[type(each).__name__].is_random for leaf in found for each in leaf.rest)
+    return not any(is_random(leaf.rest) for leaf in found)
 
 
 def _finished_bytes(leaf: Images) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -14,23 +15,33 @@ import torch
 
 from nbperf._compat import loading
 from nbperf._compat.patching import Patches
-from nbperf.speedups.data.augmentations import batched
+from nbperf.speedups.data.augmentations import batched, is_random
 
 #: These are better done once for each image, before it is kept.
 _SHRINKING = ("Resize", "CenterCrop")
 _TO_TENSOR = ("ToTensor", "PILToTensor", "ToImage")
+#: A sample may stop so many pipelines. A data set that tries again after each error then gets a real image.
+_MOST_VIEWS = 32
+_USED = "The data set uses the image after its transforms."
 
 
 class _Unfinished:
-    """What a stopped pipeline gives the data set. Anything but passing it on raises."""
+    """What a stopped pipeline gives the data set. Anything but passing it on raises.
 
-    __slots__ = ("_image", "_rest")
+    A look at an attribute, ``isinstance`` included, is also reported, since the data set may catch the error.
+    """
 
-    def __init__(self, image: torch.Tensor, rest: Sequence[Any]) -> None:
-        self._image, self._rest = image, rest
+    __slots__ = ("__weakref__", "_on_touch")
+
+    def __init__(self, on_touch: Callable[[], None]) -> None:
+        self._on_touch = on_touch
+
+    def __getattribute__(self, name: str) -> NoReturn:
+        object.__getattribute__(self, "_on_touch")()
+        raise TypeError(_USED)
 
     def __bool__(self) -> NoReturn:
-        raise TypeError("The data set uses the image after its transforms.")
+        self.__getattribute__("__bool__")
 
 
 @dataclass
@@ -67,52 +78,80 @@ def _as_tensor(image: Any, rest: Sequence[Any]) -> torch.Tensor | None:
     return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1) if fits else None
 
 
-@contextlib.contextmanager
-def stopping_early(exact: bool) -> Iterator[None]:
-    """While this is active, pipelines on this thread give what ``collate`` turns into ``Images``."""
-    thread, splits, inside = threading.get_ident(), dict[int, tuple[Any, Sequence[Any], Sequence[Any]]](), False
+class Stopper:
+    """Stops the pipelines of one batch early, and collates its samples with ``Images`` where their results would be."""
 
-    def stopping(original: Callable[..., Any]) -> Callable[..., Any]:
-        def call(pipeline: Any, *inputs: Any) -> Any:
-            nonlocal inside
-            own = type(pipeline).__module__.startswith("torchvision.")
-            if inside or not own or len(inputs) != 1 or threading.get_ident() != thread:
-                return original(pipeline, *inputs)
-            if id(pipeline) not in splits:
-                transforms = list(getattr(pipeline, "transforms", [pipeline]))
-                start = _split(transforms, exact)
-                splits[id(pipeline)] = pipeline, transforms[:start], transforms[start:]
-            (_, first, rest), image, inside = splits[id(pipeline)], inputs[0], True
-            try:
-                for transform in first:
-                    image = transform(image)
-                if rest and (tensor := _as_tensor(image, rest)) is not None:
-                    return _Unfinished(tensor, rest)
-                for transform in rest:
-                    image = transform(image)
-                return image
-            finally:
-                inside = False
+    def __init__(self, exact: bool, samples: int) -> None:
+        self._exact, self._most = exact, _MOST_VIEWS * samples
+        self._splits: dict[int, tuple[Any, Sequence[Any], Sequence[Any]]] = {}
+        #: By the identity of each stand-in: itself, its image, and the transforms that are left.
+        self._stopped: dict[int, tuple[_Unfinished, torch.Tensor, Sequence[Any]]] = {}
+        self._collated: set[int] = set()
+        self._inside = self._touched = False
 
-        return call
+    def _touch(self) -> None:
+        self._touched = True
 
-    with Patches() as patches:
-        if first := sys.modules.get("torchvision.transforms"):
-            patches.wrap(first.Compose, "__call__", stopping)
-            patches.wrap(first.ToTensor, "__call__", stopping)
-        if second := sys.modules.get("torchvision.transforms.v2"):
-            patches.wrap(second.Compose, "forward", stopping)
-        yield
+    def _run(self, pipeline: Any, image: Any) -> Any:
+        if id(pipeline) not in self._splits:
+            transforms = list(getattr(pipeline, "transforms", [pipeline]))
+            start = _split(transforms, self._exact)
+            self._splits[id(pipeline)] = pipeline, transforms[:start], transforms[start:]
+        _, first, rest = self._splits[id(pipeline)]
+        for transform in first:
+            image = transform(image)
+        if rest and len(self._stopped) < self._most and (tensor := _as_tensor(image, rest)) is not None:
+            stand_in = _Unfinished(self._touch)
+            self._stopped[id(stand_in)] = stand_in, tensor, rest
+            return stand_in
+        for transform in rest:
+            image = transform(image)
+        return image
 
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """For the pipelines on this thread."""
+        thread = threading.get_ident()
 
-def _join(column: Sequence[_Unfinished], **_: object) -> Images:
-    if any(each._rest is not column[0]._rest for each in column):
-        raise TypeError("The samples of a batch have different transforms.")
-    images = [each._image for each in column]
-    alike = all(each.shape == images[0].shape for each in images)
-    return Images(torch.stack(images) if alike else [each.clone() for each in images], column[0]._rest)
+        def stopping(original: Callable[..., Any]) -> Callable[..., Any]:
+            def call(pipeline: Any, *inputs: Any) -> Any:
+                own = type(pipeline).__module__.startswith("torchvision.")
+                if self._inside or not own or len(inputs) != 1 or threading.get_ident() != thread:
+                    return original(pipeline, *inputs)
+                self._inside = True
+                try:
+                    return self._run(pipeline, inputs[0])
+                finally:
+                    self._inside = False
 
+            return call
 
-def collate(samples: list[Any]) -> Any:
-    """As torch's default does."""
-    return loading.collate_with(samples, {_Unfinished: _join})
+        with Patches() as patches:
+            if first := sys.modules.get("torchvision.transforms"):
+                patches.wrap(first.Compose, "__call__", stopping)
+                patches.wrap(first.ToTensor, "__call__", stopping)
+            if second := sys.modules.get("torchvision.transforms.v2"):
+                patches.wrap(second.Compose, "forward", stopping)
+            yield
+
+    def _join(self, column: Sequence[_Unfinished], **_: object) -> Images:
+        keys = list(map(id, column))
+        images, rests = ([self._stopped[key][part] for key in keys] for part in (1, 2))
+        if any(each is not rests[0] for each in rests):
+            raise TypeError("The samples of a batch have different transforms.")
+        if is_random(rests[0]) and not self._collated.isdisjoint(keys):
+            raise TypeError("A sample has one image twice, and each would get a draw of its own.")
+        self._collated.update(keys)
+        alike = all(each.shape == images[0].shape for each in images)
+        return Images(torch.stack(images) if alike else [each.clone() for each in images], rests[0])
+
+    def collate(self, samples: list[Any]) -> Any:
+        """As torch's default does."""
+        return loading.collate_with(samples, {_Unfinished: self._join})
+
+    def check(self) -> None:
+        """Once the samples are gone: raise if the data set has looked at a stand-in, dropped one or kept one."""
+        stand_ins = [weakref.ref(each[0]) for each in self._stopped.values()]
+        self._stopped.clear()
+        if self._touched or len(self._collated) < len(stand_ins) or any(each() is not None for each in stand_ins):
+            raise TypeError(_USED)

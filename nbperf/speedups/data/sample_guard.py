@@ -29,7 +29,7 @@ _SAFE_FUNCTION = re.compile(r"time\.sleep|_?io\.open|_random\..*|numpy\..*|cv2\.
 #: What those libraries offer beyond that.
 _UNSAFE_WORD = re.compile(
     r"save.*|dump|tofile|imwrite|write.*|to_(csv|pickle|parquet)|unlink|mkdir|touch|rename|.*seed|get_worker_info"
-    r"|exists|is_?(file|dir)|r?glob|iterdir|stat|getsize|getmtime"
+    r"|[gs]et_?(rng_)?state(_all)?|fork_rng|exists|is_?(file|dir)|r?glob|iterdir|stat|getsize|getmtime"
 )
 #: These open files in a way that cannot be seen, so a change of the file could not be either.
 _READS_UNSEEN = re.compile(
@@ -130,6 +130,15 @@ class SampleGuard:
         unsafe += [name for name in guard.imports() if not _SAFE.match(name)]
         unsafe += sorted(filter(_UNSAFE_WORD.fullmatch, words))
         return f"it uses `{unsafe[0]}`, which may do more than compute" if unsafe else ""
+
+    def holds(self) -> bool:
+        """Apart from large arrays."""
+        return self._guard.holds()
+
+    def restore(self) -> None:
+        """Undo what loading has done to attributes and containers, such as filling a cache of the data set's own."""
+        if not self._guard.holds():
+            self._guard.restore()
 
     def change(self, indices: Sequence[int] | None = None) -> str:
         """The name of something that has changed for these samples or, without any, for all. Otherwise nothing."""

@@ -141,6 +141,7 @@ def images(pipeline, sample="pipeline(Image.fromarray(pictures[i]))", sizes=1):
         (images("v2.Compose([v2.Grayscale(), v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5], [0.2])])"), True),
         (images("T.ToTensor()", "pipeline(pictures[i])"), True),
         (images("T.ToTensor()", sizes=3) + "loader = DataLoader(data, 1)", True),
+        (images("T.ToTensor()", "[pipeline(pictures[i])] * 2"), True),
         (images("T.ToTensor()", "pipeline(pictures[i]) * 2"), False),
         (images("T.ToTensor()", "[x * 2 if torch.is_tensor(x) else x for x in [pipeline(pictures[i])]]"), False),
         (images("T.Compose([T.ToTensor(), T.Lambda(lambda x: x.flatten())])"), False),
@@ -171,6 +172,31 @@ def test_a_pipeline_that_gets_a_flip_later_draws_it_each_time(twins):
     assert (
         all(torch.equal(each[:40], epochs[0][:40]) for each in epochs) and len(torch.stack(epochs).unique(dim=0)) == 4
     )
+
+
+CROPPING = "T.Compose([T.RandomCrop(8), T.RandomHorizontalFlip(), T.ToTensor()])"
+#: Each gives an input and a target with the same crop.
+PAIRS = {
+    "the image twice": ["x = pipeline(a)", "return x, x"],
+    "twice, for late samples alone": ["x = pipeline(a if i > 40 else blank)", "return x, x if i > 40 else pipeline(blank)"],
+    "a copy": ["x = pipeline(a)", "return x, copy.copy(x)"],
+    "a state that is put back": ["state = torch.get_rng_state()", "x = pipeline(a)", "torch.set_rng_state(state)", "return x, pipeline(a)"],
+    "a forked stream": ["with torch.random.fork_rng([]): x = pipeline(a)", "return x, pipeline(a)"],
+    "a seed": ["torch.manual_seed(seed := random.randrange(9999))", "x = pipeline(a)", "torch.manual_seed(seed)", "return x, pipeline(a)"],
+    "an error that is caught": ["x = pipeline(a)", "try: return x, x * 1", "except Exception: return x, torch.zeros(3, 8, 8)"],
+    "a late error that is caught": ["x = pipeline(a if i > 40 else blank)", "try: return x, x.clone() if i > 40 else pipeline(blank)", "except Exception: return x, pipeline(blank)"],
+    "a loop until it works": ["while True:", "    try: return (x := pipeline(a)), x * 1", "    except TypeError: pass"],
+    "a cache of its own, partly filled": ["if i not in self.kept: self.kept[i] = pipeline(blank)", "return self.kept[i], torch.zeros(3, 8, 8)"],
+}  # fmt: skip
+
+
+@pytest.mark.full(frameworks=False)
+@pytest.mark.parametrize("name", PAIRS)
+def test_an_input_and_its_target_keep_their_common_draw(twins, name):
+    before = images(CROPPING) + item("a, blank = Image.fromarray(pictures[i]), Image.new('RGB', (9, 9))", *PAIRS[name])
+    before += "data.kept = {16: torch.zeros(3, 8, 8)}; loader = DataLoader(data, 8)"
+    loop = "for epoch in range(3): seen += [torch.equal(x, y) for x, y in loader]"
+    assert twins.outcome("%%fast -q\n", before, loop)[0][-1] == [True] * 27
 
 
 @pytest.mark.full(frameworks=False)
