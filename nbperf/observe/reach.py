@@ -103,6 +103,10 @@ def is_user_module(obj: object) -> bool:
     return issubclass(type(obj), types.ModuleType) and is_user_file(vars(obj).get("__file__") or "<frozen")
 
 
+def is_user_function(obj: object) -> bool:
+    return type(obj) is types.FunctionType and is_user_file(obj.__code__.co_filename)
+
+
 def is_frame(obj: object) -> bool:
     """Whether it is a data frame or a series of pandas."""
     return issubclass(type(obj), getattr(sys.modules.get("pandas.core.generic"), "NDFrame", ()))
@@ -160,6 +164,12 @@ def callable_parts(path: str, obj: Any) -> list[tuple[str, object]] | None:
     if issubclass(kind, functools.partial):
         return [(path, obj.func), (f"{path}.args", obj.args), (f"{path}.keywords", obj.keywords)]
     return [(path, obj.__wrapped__)] if kind.__name__ == "_lru_cache_wrapper" else None
+
+
+def cached_values(obj: object) -> list[object]:
+    """The keys and results of an ``lru_cache``, among the other things that it holds. Nothing for any other object."""
+    parts = gc.get_referents(obj) if type(obj).__name__ == "_lru_cache_wrapper" else []
+    return [*parts, *(value for part in parts if type(part) is dict for value in part.values())]
 
 
 def _parts(path: str, obj: Any, mentioned: set[str]) -> Iterator[tuple[str, object]]:

@@ -23,7 +23,7 @@ _STANDARD = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__)
 #: Code that uses one of these can reach a variable by a string.
 _BY_TEXT = {"get_ipython", "eval", "exec", "globals"}
 _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|^<(frozen|string|attrs)")
-_GENERATED = re.compile(r"torchinductor|^<(eval_with_key|aot|.* gen)")
+_GENERATED = re.compile(r"torchinductor|^<(eval_with_key|aot|.* generated )")
 #: A shell command or a line magic, and its indentation.
 IPYTHON_LINE = re.compile(r"^([ \t]*)((?:[\w, ]+=\s*)?[!%].*)$", re.MULTILINE)
 _NOTEBOOK = re.compile(r"<ipython-input|ipykernel_\d+|ipython-input-\d+")

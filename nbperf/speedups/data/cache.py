@@ -13,6 +13,7 @@ from nbperf._compat import autograd
 from nbperf.speedups.data import pinning
 from nbperf.speedups.data.fetch import Loaded, Stamp, is_column, stamp
 from nbperf.speedups.data.pipelines import Images
+from nbperf.speedups.data.sample_guard import SampleGuard
 from nbperf.speedups.guard.saved_values import is_plain
 
 
@@ -51,29 +52,32 @@ class Cache:
         raise NotImplementedError
 
 
-def _copied(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        if value.requires_grad:
-            raise Unfit("its samples need gradients")
-        return value.clone()
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return value.copy()
-    if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
-    if type(value) is dict:
-        return {key: _copied(each) for key, each in value.items()}
-    return value if is_plain(value) else copy.deepcopy(value)
-
-
 class SampleCache(Cache):
     """``get`` gives a list of samples, for the user's own collate function."""
 
     #: About what a Python object takes.
     _ITEM_BYTES = 64
 
-    def __init__(self, count: int, most_bytes: int) -> None:
+    def __init__(self, count: int, most_bytes: int, guard: SampleGuard) -> None:
         super().__init__(count, most_bytes)
         self._samples: list[Any] = [None] * count
+        self._guard = guard
+
+    def _copied(self, value: Any) -> Any:
+        """What belongs to the data set stays shared with it, so a change through the batch reaches it as ever."""
+        if is_plain(value) or self._guard.owns(value):
+            return value
+        if isinstance(value, torch.Tensor):
+            if value.requires_grad:
+                raise Unfit("its samples need gradients")
+            return value.detach() if self._guard.owns_memory(value) else value.clone()
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return value.view() if self._guard.owns_memory(value) else value.copy()
+        if type(value) in (list, tuple):
+            return type(value)(map(self._copied, value))
+        if type(value) is dict:
+            return {key: self._copied(each) for key, each in value.items()}
+        return copy.deepcopy(value)
 
     def _store(self, indices: Sequence[int], loaded: Loaded) -> None:
         assert loaded.samples is not None
@@ -82,10 +86,10 @@ class SampleCache(Cache):
             raise Unfit("its samples hold objects other than tensors, arrays and numbers")
         self._take_room(len(indices) * sum(self._ITEM_BYTES + getattr(each, "nbytes", 0) for each in leaves))
         for index, sample in zip(indices, loaded.samples, strict=True):
-            self._samples[index] = _copied(sample)
+            self._samples[index] = self._copied(sample)
 
     def get(self, indices: Sequence[int]) -> Any:
-        return [_copied(self._samples[index]) for index in indices]
+        return [self._copied(self._samples[index]) for index in indices]
 
 
 def _settings(transform: Any) -> object:

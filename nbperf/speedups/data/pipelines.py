@@ -134,9 +134,9 @@ class Stopper:
                 patches.wrap(second.Compose, "forward", stopping)
             yield
 
-    def _join(self, column: Sequence[_Unfinished], **_: object) -> Images:
+    def _join(self, column: Sequence[_Unfinished], **options: object) -> Images:
         keys = list(map(id, column))
-        images, rests = ([self._stopped[key][part] for key in keys] for part in (1, 2))
+        _, images, rests = zip(*(self._stopped[key] for key in keys), strict=True)
         if any(each is not rests[0] for each in rests):
             raise TypeError("The samples of a batch have different transforms.")
         if is_random(rests[0]) and not self._collated.isdisjoint(keys):

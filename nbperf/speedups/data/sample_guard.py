@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import builtins
+import functools
 import inspect
 import re
 import types
@@ -29,7 +31,7 @@ _SAFE_FUNCTION = re.compile(r"time\.sleep|_?io\.open|_random\..*|numpy\..*|cv2\.
 #: What those libraries offer beyond that.
 _UNSAFE_WORD = re.compile(
     r"save.*|dump|tofile|imwrite|write.*|to_(csv|pickle|parquet)|unlink|mkdir|touch|rename|.*seed|get_worker_info"
-    r"|[gs]et_?(rng_)?state(_all)?|fork_rng|exists|is_?(file|dir)|r?glob|iterdir|stat|getsize|getmtime"
+    r"|[gs]et_?(rng_)?state(_all)?|fork_rng|is_(grad|inference_mode|autocast)_enabled|exists|is_?(file|dir)|r?glob|iterdir|stat|getsize|getmtime"
 )
 #: These open files in a way that cannot be seen, so a change of the file could not be either.
 _READS_UNSEEN = re.compile(
@@ -70,6 +72,16 @@ def _reads_own_row(name: str, codes: Iterable[types.CodeType]) -> bool:
         if re.search(rf"\b{word}\b", source):
             return False
     return True
+
+
+def _memory(array: Any) -> tuple[int, int]:
+    """The first address of all that an array or a tensor is a view of, and the one after its last."""
+    if isinstance(array, torch.Tensor):
+        start = autograd.memory_of(array) if array.layout == torch.strided else 0
+        return start, start and start + array.untyped_storage().nbytes()
+    if isinstance(array.base, (np.ndarray, torch.Tensor)):
+        return _memory(array.base)
+    return array.ctypes.data, array.ctypes.data + array.nbytes
 
 
 class _LargeArray:
@@ -130,6 +142,20 @@ class SampleGuard:
         unsafe += [name for name in guard.imports() if not _SAFE.match(name)]
         unsafe += sorted(filter(_UNSAFE_WORD.fullmatch, words))
         return f"it uses `{unsafe[0]}`, which may do more than compute" if unsafe else ""
+
+    @functools.cached_property
+    def _own_memory(self) -> list[tuple[int, int]]:
+        return sorted(_memory(obj) for _, obj in self._guard.read() if isinstance(obj, (torch.Tensor, np.ndarray)))
+
+    def owns(self, value: object) -> bool:
+        """Whether this very object is a part of the data set."""
+        return self._guard.knows(value)
+
+    def owns_memory(self, array: Any) -> bool:
+        """Whether an array or a tensor is a view of one of the data set's."""
+        start = _memory(array)[0]
+        after = bisect.bisect(self._own_memory, (start + 1,))
+        return after > 0 and start < self._own_memory[after - 1][1]
 
     def holds(self) -> bool:
         """Apart from large arrays."""

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import dataclasses
 import dis
 import functools
-import io
 import math
 import random
 import re
@@ -30,6 +30,7 @@ from nbperf._compat import autograd, loading, optim
 from nbperf.observe import reach
 from nbperf.observe.usercode import attributes_in, globals_in, is_user_class, is_user_file, names_in, nested_code
 from nbperf.speedups.guard.call_trace import CallTrace
+from nbperf.speedups.guard.opaque import hides_state, why_opaque
 from nbperf.speedups.guard.saved_array import SavedArray
 from nbperf.speedups.guard.saved_values import SavedValues, is_plain
 
@@ -42,21 +43,14 @@ _CONTAINERS = (
     set,
     collections.deque,
 )
-_KNOWN_BASES = (dict, list, set, tuple, str, int, float, type, BaseException, types.SimpleNamespace)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _GLOBAL_GENERATORS = {
     "Python's `random`": random.random.__self__,  # type: ignore[attr-defined]
     "NumPy's random generator": np.random.mtrand._rand,
     "torch's random generator on the CPU": torch.default_generator,
 }
-#: Native objects that never change, or whose calls a ``CallTrace`` checks.
-_HARMLESS = re.compile(
-    r"(torch|numpy|typing|types|_thread\.(R?[Ll]ock)|_contextvars|_abc|datetime|decimal|operator|_cython\w*)\b"
-    r"|_?collections\._tuplegetter|builtins\.(\w+_descriptor|builtin_function_or_method|method-wrapper|slice|code"
-    r"|instancemethod|PyCapsule|mappingproxy)$"
-)
 #: Code that uses one of these can read an attribute by a computed name.
-_ANY_ATTRIBUTE = {"getattr", "setattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict"}
+_ANY_ATTRIBUTE = {"getattr", "setattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "AttributeError"}
 _READS_RATE = {"param_groups", "get_last_lr"}
 
 
@@ -73,9 +67,12 @@ class Limits:
     updates: bool = True
 
 
-def _cell_values(cells: Sequence[types.CellType]) -> list[object]:
-    values = (each.cell_contents if each != types.CellType() else None for each in cells)
-    return [each if is_plain(each) else id(each) for each in values]
+def _comparable(value: object) -> object:
+    return value if is_plain(value) else id(value)
+
+
+def _cell_value(cell: types.CellType) -> object:
+    return _comparable(cell.cell_contents if cell != types.CellType() else None)
 
 
 def _state(generator: Any) -> object:
@@ -86,6 +83,14 @@ def _state(generator: Any) -> object:
     if isinstance(generator, np.random.RandomState):
         return [np.asarray(part).tobytes() for part in generator.get_state()]
     return object() if isinstance(generator, random.SystemRandom) else generator.getstate()
+
+
+def _classes(objects: list[object]) -> list[type]:
+    return list(map(type, objects))
+
+
+def _count_public(names: Mapping[str, object]) -> int:
+    return sum(name[:2] != "__" for name in names)
 
 
 def _package(obj: Any) -> str:
@@ -175,6 +180,7 @@ class Guard:
         self._seen: dict[int, tuple[object, bool, str]] = {}
         self._watched_items: set[tuple[int, object]] = set()
         self._groups: set[int] = set()
+        self._instances: list[object] = []
         self._queue = collections.deque((path, obj, True) for path, obj in roots)
         if self._trace is not None:
             self._visit_trace(self._trace)
@@ -186,6 +192,8 @@ class Guard:
         for subject in list(self._trace.subjects.values()) if self._trace else ():
             self._queue.append(((subject if isinstance(subject, type) else type(subject)).__name__, subject, True))
         self._drain()
+        self._saved.add_read(functools.partial(_classes, self._instances), "the class of an object")
+        self._saved.add_read(torch.get_default_dtype, "the default dtype")
 
     def _visit_trace(self, trace: CallTrace) -> None:
         for code, (names, _) in trace.lines.items():
@@ -246,10 +254,23 @@ class Guard:
             self._visit_class(path, obj, read) if issubclass(kind, type) else self._visit_module(path, obj, self._words)
         elif (parts := reach.callable_parts(path, obj)) is not None:
             self._queue.extend((re.sub(r"(\.\w+)?\.__self__$", "", name), part, read) for name, part in parts)
+            self._visit_cached(path, obj)
         elif issubclass(kind, weakref.ref):
             self._queue.append((path, obj(), read))
+        elif kind is contextvars.ContextVar:
+            if read:
+                self._saved.add_read(lambda: _comparable(obj.get(None)), path)
+                self._queue.append((path, obj.get(None), read))
         elif not issubclass(kind, (*reach.VALUES, dataclasses.Field)):
             self._visit_instance(path, obj, read, again)
+
+    def _visit_cached(self, path: str, function: Any) -> None:
+        """What a graph has from an ``lru_cache`` has to stay there. A library's cache counts if it holds tensors."""
+        held = reach.cached_values(function) if self._limits.device else []
+        data = [each for each in held if issubclass(type(each), (torch.Tensor, np.ndarray, tuple, list))]
+        if held and (autograd.tensors_in(data) or reach.is_user_function(function.__wrapped__)):
+            self._saved.add_check(lambda: set(map(id, reach.cached_values(function))).issuperset(map(id, held)), path)
+            self._queue.append((path, tuple(data), True))
 
     def _visit_array(self, path: str, array: Any, read: bool, again: bool) -> None:
         if isinstance(array, torch.Tensor):
@@ -288,12 +309,20 @@ class Guard:
             self._users_words |= words
             self.codes[code] = names
         elif str(names.get("__name__")).partition(".")[0] in sys.stdlib_module_names:
-            return
+            return self._some(names, own & {"environ"}, "os.")
         self._some(names, own, "")
         for name in own:
             if issubclass(type(names.get(name)), types.ModuleType):
                 only_its_name = name in vars(names[name]) and name not in attributes_in(code)  # As in `time.sleep`.
                 self._visit_module(name, names[name], words - {name} if only_its_name else words, by_name=True)
+        return None
+
+    def _visit_settings(self, path: str, names: Mapping[str, Any]) -> None:
+        """Where the user's code computes a name, it may read any value of their class or module, or look for one."""
+        if self._users_words & _ANY_ATTRIBUTE:
+            values = (name for name, each in names.items() if not (callable(each) or type(each) is types.ModuleType))
+            self._some(names, [name for name in values if name[0] != "_"], f"{path}.")
+            self._saved.add_read(functools.partial(_count_public, names), path)
 
     def _visit_module(self, path: str, module: Any, words: set[str], by_name: bool = False, depth: int = 0) -> None:
         """A module that a function names is read by that function's words, and one that is passed around by all."""
@@ -301,6 +330,8 @@ class Guard:
         own = vars(module)
         keys = own.keys() & (words if by_name or reach.is_user_module(module) else self._users_words)
         self._some(own, keys, f"{path}.")
+        if reach.is_user_module(module):
+            self._visit_settings(path, own)
         for key in keys if depth < 3 else ():
             if issubclass(type(own[key]), types.ModuleType) and own[key] is not module:
                 self._visit_module(f"{path}.{key}", own[key], words, by_name, depth + 1)
@@ -315,7 +346,7 @@ class Guard:
             return
         cells = function.__closure__ or ()
         for name, cell in zip(code.co_freevars, cells, strict=True):
-            self._saved.add_read(functools.partial(_cell_values, [cell]), name)
+            self._saved.add_read(functools.partial(_cell_value, cell), name)
             if cell != types.CellType():
                 self._queue.append((name, cell.cell_contents, not self._exact or name in self._words))
         if is_users:  # %autoreload replaces a function's code.
@@ -327,9 +358,10 @@ class Guard:
         package = _package(kind)
         if package == "torch":
             self._some(vars(kind), {"forward"} & vars(kind).keys(), f"{path}.")
+            self._watch_operators(vars(kind).get("forward"))
         elif package in sys.stdlib_module_names and not is_user_class(kind):
             return
-        elif _hides_state(kind):
+        elif hides_state(kind):
             self._cannot_check(path, f"a class of {package}'s native code", read)
         else:
             # One that is set later would hide a base class's.
@@ -337,7 +369,16 @@ class Guard:
             special = {name for name, each in vars(kind).items() if name[:2] == "__" and callable(each)}
             own = inherited | special if is_user_class(kind) else inherited & vars(kind).keys()
             self._some(vars(kind), own - {"__init__", "__dict__", "__class__"}, f"{path}.")
+            if is_user_class(kind):
+                self._visit_settings(path, vars(kind))
         self._queue.extend((base.__name__, base, False) for base in kind.__bases__)
+
+    def _watch_operators(self, forward: object) -> None:
+        """The functions that one of torch's layers calls, such as ``F.relu``, may be replaced."""
+        if isinstance(forward, types.FunctionType):
+            for name, module in (("torch", torch), ("F", nn.functional)):
+                for key in vars(module).keys() & forward.__code__.co_names:
+                    self._saved.add_item(vars(module), key, f"{name}.{key}")
 
     def _has_not_run(self, module: nn.Module) -> bool:
         """Whether a module's own ``forward`` would have shown in the trace, and none of its methods does."""
@@ -351,19 +392,20 @@ class Guard:
             return None
         if reach.is_frame(obj) and not self._limits.device:
             return self._visit_frame(path, obj, read)
-        if reason := _why_opaque(obj):
+        if reason := why_opaque(obj):
             self.iterators += [f"`{path}`"] * (read and hasattr(kind, "__next__"))
             return self._cannot_check(path, reason, read)
         if not reach.is_open(obj) and (self._trace is None or _package(kind) in ("torch", "nbperf", "typing")):
             return self._queue.append((path, (own or {}).get("__wrapped__"), read))
         self._queue.append((kind.__name__, kind, False))
+        self._instances.append(obj)
         if issubclass(kind, nn.Module) and not again:
             self.modules.append(obj)
         elif issubclass(kind, torch.optim.Optimizer):
             self._groups.update(map(id, obj.param_groups))
         if issubclass(kind, (dict, list, set)):
             copy = functools.partial(_items_of, obj)
-            self._saved.add_read(lambda: [each if is_plain(each) else id(each) for each in copy()], path)
+            self._saved.add_read(lambda: list(map(_comparable, copy())), path)
             self._queue.append((path, copy(), read))
         for slot, value in reach.slot_values(obj).items():
             self._saved.add_read(functools.partial(_slot_value, obj, slot), f"{path}.{slot.__name__}")
@@ -389,18 +431,4 @@ def _items_of(container: Any) -> list[Any]:
 
 
 def _slot_value(obj: object, slot: types.MemberDescriptorType) -> object:
-    value = reach.slot_values(obj).get(slot)
-    return value if is_plain(value) else id(value)
-
-
-def _why_opaque(obj: object) -> str:
-    kind: Any = type(obj)
-    if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
-        return "an iterator" if reach.has_native_state(kind) or not reach.is_open(obj) else ""
-    return f"which is of type {kind.__name__}" if reach.is_frame(obj) or _hides_state(kind) else ""
-
-
-@functools.lru_cache(maxsize=1024)
-def _hides_state(kind: type) -> bool:
-    native = [f"{base.__module__}.{base.__name__}" for base in filter(reach.has_native_state, kind.__mro__)]
-    return bool(native) and not issubclass(kind, _KNOWN_BASES) and not any(map(_HARMLESS.match, native))
+    return _comparable(reach.slot_values(obj).get(slot))

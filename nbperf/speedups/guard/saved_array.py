@@ -36,8 +36,10 @@ class SavedArray:
 
     def _layout_now(self) -> object:
         array = self._array
-        place = (array.stride(), array.data_ptr()) if isinstance(array, torch.Tensor) else array.strides
-        return array.shape, array.dtype, place
+        if not isinstance(array, torch.Tensor):
+            return array.shape, array.dtype, array.strides
+        passes_gradients = array.requires_grad and torch.is_grad_enabled()
+        return array.shape, array.dtype, array.stride(), array.data_ptr(), passes_gradients
 
     def holds(self, rows: Sequence[int] | None = None) -> bool:
         """Whether those rows, or all, are as they were."""

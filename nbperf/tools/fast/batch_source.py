@@ -283,7 +283,8 @@ class BatchSource:
     def _new_cache(self, loaded: Loaded, count: int) -> Cache:
         size, most = len(self.dataset), int(_HOST_SHARE * machine.free_host_memory())
         if loaded.samples is not None:
-            return SampleCache(size, most)
+            assert self.guard is not None
+            return SampleCache(size, most, self.guard)
         if self.collate is not default_collate or not has_columns(loaded.batch, count):
             raise Unfit("its batches are not made of tensors with a row for each sample")
         home = self._finisher.device

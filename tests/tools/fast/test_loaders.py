@@ -23,6 +23,7 @@ def item(*lines):
 
 LARGE = "data.x = np.random.rand(68, 5000).astype('f4')\n"
 FILES = "os.makedirs('d', exist_ok=True)\nfor i in range(68): np.save(f'd/{i}.npy', np.full(3, i))\n"
+LISTING = "loader = DataLoader(data, 8, collate_fn=list)"
 #: More set-up, what each epoch begins with, and what follows each batch.
 KEPT = {
     "nothing special": ("", "pass", "pass"),
@@ -44,6 +45,11 @@ KEPT = {
     "a generator of its own": ("loader = DataLoader(data, 8, True, generator=torch.Generator().manual_seed(3))", "pass", "pass"),
     "a new loader for each pass": ("", "loader = DataLoader(data, 4 + epoch, True)", "pass"),
     "a collate function that changes its samples": (item("time.sleep(0.0002)", "return self.x[i, : 1 + i % 9].clone()") + "loader = DataLoader(data, 8, True, collate_fn=lambda rows: nn.utils.rnn.pad_sequence([row.add_(torch.rand(1)) for row in rows]))", "pass", "pass"),
+    "a row changed through the batch": (item("time.sleep(0.0002)", "return self.x[i], self.x[i] + 1") + LISTING, "pass", "if epoch == 3: [each.mul_(2) for each in batch[0]]"),
+    "an array's row changed through the batch": ("data.x = data.x.numpy().copy()\n" + item("time.sleep(0.0002)", "return torch.from_numpy(self.x[i]), self.x[i, :2]") + LISTING, "pass", "if epoch == 3: batch[0][0].mul_(2); batch[1][1][:] = 9"),
+    "a label changed through the batch": ("data.y = [{'n': torch.zeros(1)} for _ in range(68)]\n" + item("time.sleep(0.0002)", "return self.y[i]") + LISTING, "pass", "if epoch == 3: batch[0]['n'] = torch.ones(1)"),
+    "the default dtype": (item("return torch.tensor(0.1)"), "torch.set_default_dtype(torch.float64 if epoch == 4 else torch.float32)", "pass"),
+    "samples that get gradients late": ("", "data.x.requires_grad_(epoch == 5)", "print(batch[0].requires_grad)"),
     "the user's workers": (item("return self.x[i] * self.scale") + "loader = DataLoader(data, 8, True, num_workers=2)", "data.scale = 1 + epoch // 3", "data.scale = 1 + epoch // 3"),
     "a value that gets a draw late": (item("return self.x[i] + (random.random() if late else 0)"), "late = epoch > 3", "pass"),
 }  # fmt: skip
@@ -57,6 +63,7 @@ DECLINED = {
     "a counter in the user's workers": ("data.n = 0\n" + item("self.n += 1", "return self.x[i] * self.n") + "loader = DataLoader(data, 8, True, num_workers=2)", "changes `dataset.n`"),
     "a rare print": (item("if i == 40: print('odd')", "return self.x[i]"), "`print`"),
     "a clock": (item("return self.x[i] * (time.time() > 0)"), "time.time"),
+    "the gradient mode": (item("return self.x[i] * torch.is_grad_enabled()"), "`is_grad_enabled`"),
     "a log file": (item("with open('log', 'a') as file: print(i, file=file)", "return self.x[i]"), "`print`"),
 }  # fmt: skip
 

@@ -32,6 +32,16 @@ FOLLOWED = {
     "nothing special": ("", "pass", STEP),
     "an annealed global": (hidden("return h * beta"), "beta = 1 - epoch // 3 / 5", STEP),
     "a number made a tensor": (hidden("return h * torch.tensor(beta, device=h.device) + torch.tensor(2, device=device) // 3"), "beta = 1 - epoch // 3 / 5", STEP),
+    "an environment variable": (hidden("return h * float(os.getenv('GAIN', 1))"), "if epoch == 3: os.environ['GAIN'] = '0.5'\nif epoch == 5: del os.environ['GAIN']", STEP),
+    "a context variable": ("import contextvars; gain = contextvars.ContextVar('gain')\n" + hidden("return h * gain.get()"), "gain.set(1 - epoch // 3 / 2)", STEP),
+    "a cache that is cleared": ("import functools\n@functools.cache\ndef gain(): return 1 - epoch / 8\n" + hidden("return h * gain()"), "if epoch == 4: gain.cache_clear(); gain()", STEP),
+    "a cached tensor that is replaced": ("import functools\n@functools.lru_cache(1)\ndef mask(key): return torch.full((32,), 1 - epoch / 8, device=device)\n" + hidden("return h * mask(0)"), "if epoch == 4: mask(1)", STEP),
+    "a class's attribute that is set late": (hidden("return h * getattr(Points, 'gain', 1)"), "if epoch == 4: Points.gain = 0.5", STEP),
+    "a class's attribute by a computed name": ("Points.gain_1 = 1\n" + hidden("return h * getattr(Points, f'gain_{h.dim() - 1}')"), "if epoch == 4: Points.gain_1 = 0.5", STEP),
+    "a layer's class replaced": ("", "if epoch == 4: model.body[2].__class__ = nn.Sigmoid", STEP),
+    "a layer's function replaced": ("tanh = torch.tanh", "torch.tanh = torch.sigmoid if epoch == 4 else tanh", STEP),
+    "the default dtype": (hidden("return h + torch.full((), 1e8, device=device).add(1).sub(1e8).float()"), "torch.set_default_dtype(torch.float64 if epoch == 4 else torch.float32)", STEP),
+    "a bias changed before the backward pass": ("", "pass", STEP.replace("loss.back", "with torch.no_grad(): model.head.bias.mul_(0.9)\nloss.back")),
     "a late print": (hidden("if epoch == 4: print(h.shape)", "return h"), "pass", STEP),
     "an effect of the short batch alone": ("short = []\n" + hidden("if len(h) < 8: short.append(1)", "return h"), "seen.append(len(short))", STEP),
     "an activation kept for the short batch alone": (hidden("if len(h) < 8: self.kept = h.mean()", "return h"), "pass", STEP.replace("loss.back", "if len(x) < 8: loss = loss + model.kept\nloss.back")),
@@ -71,6 +81,7 @@ FOLLOWED = {
 DECLINED = {
     "a counter": ("model.n = 0\n" + hidden("self.n += 1", "return h * (1 if self.n < 40 else 0.5)"), STEP, "changes `Net.n`"),
     "Python's random": (hidden("return h * random.uniform(0.5, 1)"), STEP, "random"),
+    "a look for a file": (hidden("return h * (1 + os.path.exists('flag'))"), STEP, "`os.stat`"),
     "a kept activation": (hidden("self.kept = h.square().mean()", "return h"), STEP.replace("loss.back", "loss = loss + model.kept\nloss.back"), "`Net.kept`"),
     "a value for each step": (hidden("return h * (1 - len(seen) / 100)"), STEP, "`seen` keeps changing"),
     "a branch on a value": (hidden("return h if h.mean() > 0 else -h"), STEP, "reads a tensor's value"),
@@ -218,6 +229,12 @@ def test_an_error_inside_the_model_leaves_it_as_the_plain_cell_would(twins, erro
 
 def test_a_second_backward_pass_raises_as_ever(twins):
     twins("", twins.loop("pass", STEP + "if epoch == 4: out = model(x.to(device)); out.sum().backward(); out.sum().backward()\n"), error="RuntimeError('Trying to backward")  # fmt: skip
+
+
+def test_a_backward_pass_after_the_update_raises_as_ever(twins):
+    late = "if epoch == 4:\n    try: loss.backward()\n    except RuntimeError as error: print(str(error)[:95])\n"
+    step = STEP.replace("backward()", "backward(retain_graph=True)") + late
+    assert GRAPHS in twins("", twins.loop("pass", step)).names
 
 
 @pytest.mark.parametrize("fault", [RuntimeError, torch.OutOfMemoryError])
