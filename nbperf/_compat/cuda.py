@@ -18,6 +18,12 @@ def devices_in_use() -> list[int]:
     return [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
 
 
+def started_generators() -> tuple[torch.Generator, ...]:
+    """As ``generators``, but without starting a GPU's driver. A forked worker has none."""
+    started = torch.cuda.is_initialized() or torch.xpu.is_initialized() or torch.backends.mps.is_available()
+    return generators() if started else ()
+
+
 def generators() -> tuple[torch.Generator, ...]:
     """Every GPU's default generator, an Apple or Intel one's too. Their state lives on the host."""
     if torch.backends.mps.is_available():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ def collate_with(samples: list[Any], more: dict[Any, Callable[..., Any]]) -> Any
     return collate.collate(samples, collate_fn_map={**collate.default_collate_fn_map, **more})
 
 
+#: Where ``SystemRandom``, ``secrets`` and so NumPy's unseeded generators get their bytes.
+SYSTEM_RANDOMNESS = (random, "_urandom")
 #: Their ``fetch`` loads one batch, in a worker too.
 FETCHERS = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
 

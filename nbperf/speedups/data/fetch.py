@@ -6,7 +6,6 @@ import builtins
 import contextlib
 import io
 import os
-import random
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -21,8 +20,11 @@ from nbperf._compat import autograd, loading
 from nbperf._compat.patching import Patches
 from nbperf.speedups.data import pinning, pipelines
 from nbperf.speedups.data.augmentations import is_random, transform_batch
+from nbperf.speedups.data.draws import Streams, note_new_generators
 from nbperf.speedups.data.pipelines import Images
 from nbperf.speedups.data.sample_guard import SampleGuard
+from nbperf.speedups.guard.saved_array import bytes_of
+from nbperf.speedups.guard.saved_values import is_plain
 
 #: A file's path, and what a change of it would change.
 Stamp = tuple[Any, object]
@@ -41,6 +43,10 @@ def stamp(path: Any) -> Stamp:
 def is_column(value: Any) -> bool:
     """Whether it is what the default collate function makes of strings."""
     return isinstance(value, (list, tuple)) and bool(value) and type(value[0]) is str
+
+
+def has_images(batch: Any) -> bool:
+    return any(isinstance(leaf, Images) for leaf in autograd.flatten(batch)[0])
 
 
 @dataclass
@@ -76,26 +82,10 @@ class Loaded:
         return self
 
 
-class _Streams:
-    """Where the global random generators stand."""
-
-    def __init__(self) -> None:
-        self._states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-    def moved(self) -> bool:
-        python, numpy, own = self._states
-        now: Any = np.random.get_state()
-        same_numpy = all(map(np.array_equal, now[1:], numpy[1:]))  # type: ignore[index]
-        return not (same_numpy and python == random.getstate() and torch.equal(own, torch.get_rng_state()))
-
-    def restore(self) -> None:
-        random.setstate(self._states[0])
-        np.random.set_state(self._states[1])
-        torch.set_rng_state(self._states[2])
-
-
 @contextlib.contextmanager
-def _noting_files(read: list[Stamp], loaded: Loaded) -> Iterator[None]:
+def _noting(read: list[Stamp], loaded: Loaded) -> Iterator[None]:
+    """The files that are opened, and the random generators that are made."""
+
     def noting(original: Callable[..., Any]) -> Callable[..., Any]:
         def opened(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
             if set(mode) & set("wax+") or isinstance(file, int):
@@ -110,7 +100,15 @@ def _noting_files(read: list[Stamp], loaded: Loaded) -> Iterator[None]:
         patches.wrap(builtins, "open", noting)
         patches.wrap(io, "open", noting)
         patches.wrap(sys.modules.get("IPython.core.interactiveshell", {}), "io_open", noting)  # A notebook's `open`.
+        note_new_generators(patches, lambda: setattr(loaded, "drew", True))
         yield
+
+
+def _values(loaded: Loaded) -> list[object]:
+    """Of the arrays and the numbers in it, so that they can be compared."""
+    leaves = autograd.flatten([loaded.batch, loaded.samples])[0]
+    leaves = [leaf.images[0] if isinstance(leaf, Images) else leaf for leaf in leaves]
+    return [repr(leaf) if is_plain(leaf) else bytes_of(leaf) for leaf in leaves]
 
 
 class Fetcher(torch.utils.data.Dataset[Loaded]):
@@ -120,10 +118,11 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
         self._dataset, self._collate, self._guard, self._exact = dataset, collate, guard, exact
         self._can_stop = collate is default_collate and "torchvision.transforms" in sys.modules
         self._skipped_s: float | None = None
+        self._has_repeated = False
 
     def __getitem__(self, request: tuple[Sequence[int], bool]) -> Loaded:
         indices, stop_early = request
-        streams, loaded = _Streams(), None
+        streams, loaded = Streams(), None
         if stop_early and self._can_stop and self._skipped_s is None:
             first = self._with_effect(self.load(indices[:1], None), indices[:1])
             if first.effect:  # So no sample may be asked for twice.
@@ -134,8 +133,24 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
         if stop_early and self._can_stop:
             loaded = self._stopped_early(indices, streams)
         loaded = loaded or self.load(indices, self._collate)
-        loaded.drew, loaded.is_collated_by_torch = streams.moved(), self._collate is default_collate
-        return self._with_effect(loaded, indices)
+        loaded.is_collated_by_torch = self._collate is default_collate
+        return self._judged(loaded, indices, streams)
+
+    def _judged(self, loaded: Loaded, indices: Sequence[int], streams: Streams) -> Loaded:
+        loaded.drew |= streams.moved()
+        self._with_effect(loaded, indices)
+        if not (self._has_repeated or loaded.drew or loaded.effect):
+            self._has_repeated = True
+            if not self._repeats(indices[0], stopping=has_images(loaded.batch)):
+                loaded.effect = "gives other values each time"
+        return loaded
+
+    def _repeats(self, index: int, stopping: bool) -> bool:
+        """Native code may have a random generator that cannot be seen."""
+        streams = Streams()
+        first, second = (self._load_stopping([index]) if stopping else self.load([index], None) for _ in range(2))
+        streams.restore()
+        return _values(first) == _values(second)
 
     def _with_effect(self, loaded: Loaded, indices: Sequence[int]) -> Loaded:
         if changed := self._guard.change(indices):
@@ -143,13 +158,12 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
         return loaded
 
     def samples(self, indices: Sequence[int]) -> Loaded:
-        streams, loaded = _Streams(), self.load(indices, None)
-        loaded.drew = streams.moved()
-        return self._with_effect(loaded, indices)
+        streams, loaded = Streams(), self.load(indices, None)
+        return self._judged(loaded, indices, streams)
 
     def load(self, indices: Sequence[int], collate: Callable[..., Any] | None) -> Loaded:
         loaded, samples, read = Loaded(), [], list[Stamp]()
-        with _noting_files(read, loaded):
+        with _noting(read, loaded):
             began = time.perf_counter()
             for index in indices:
                 samples.append(self._dataset[index])
@@ -167,7 +181,7 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
         stopper.check()
         return loaded
 
-    def _stopped_early(self, indices: Sequence[int], streams: _Streams) -> Loaded | None:
+    def _stopped_early(self, indices: Sequence[int], streams: Streams) -> Loaded | None:
         """After a failure the data set is put back as it was, and can be asked again."""
         if not self._guard.holds():
             return None
@@ -175,7 +189,7 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
             loaded = self._load_stopping(indices)
             if self._skipped_s is None:
                 self._skipped_s = self._compare_one(indices[0])
-            if any(isinstance(leaf, Images) for leaf in autograd.flatten(loaded.batch)[0]):
+            if has_images(loaded.batch):
                 loaded.skipped_s = self._skipped_s * len(indices)
             else:
                 self._can_stop = False
@@ -188,7 +202,7 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
 
     def _compare_one(self, index: int) -> float:
         """Raise unless a sample comes out as it does without stopping. Returns the time that stopping saves on it."""
-        streams, whole, early = _Streams(), [], []
+        streams, whole, early = Streams(), [], []
         try:
             for _ in range(3):
                 streams.restore()

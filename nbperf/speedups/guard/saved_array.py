@@ -20,6 +20,14 @@ def _as_numpy(array: Any) -> np.ndarray[Any, Any]:
     return values.view(f"V{values.itemsize}") if values.dtype.names and not values.dtype.hasobject else values
 
 
+def bytes_of(value: object) -> bytes | None:
+    """Those of an ordinary array or tensor of numbers."""
+    is_dense = (
+        type(value) is torch.Tensor and value.layout == torch.strided and not (value.is_nested or value.is_quantized)
+    )
+    return _as_numpy(value).tobytes() if is_dense or (type(value) is np.ndarray and not value.dtype.hasobject) else None
+
+
 class SavedArray:
     """Of a NumPy array or a tensor. Bits are compared, so a NaN is equal to itself."""
 

@@ -48,6 +48,7 @@ KEPT = {
     "a row changed through the batch": (item("time.sleep(0.0002)", "return self.x[i], self.x[i] + 1") + LISTING, "pass", "if epoch == 3: [each.mul_(2) for each in batch[0]]"),
     "an array's row changed through the batch": ("data.x = data.x.numpy().copy()\n" + item("time.sleep(0.0002)", "return torch.from_numpy(self.x[i]), self.x[i, :2]") + LISTING, "pass", "if epoch == 3: batch[0][0].mul_(2); batch[1][1][:] = 9"),
     "a label changed through the batch": ("data.y = [{'n': torch.zeros(1)} for _ in range(68)]\n" + item("time.sleep(0.0002)", "return self.y[i]") + LISTING, "pass", "if epoch == 3: batch[0]['n'] = torch.ones(1)"),
+    "a new generator with a seed": (item("return self.x[i] + np.random.default_rng(i).normal() + random.Random(i).random()"), "pass", "pass"),
     "the default dtype": (item("return torch.tensor(0.1)"), "torch.set_default_dtype(torch.float64 if epoch == 4 else torch.float32)", "pass"),
     "samples that get gradients late": ("", "data.x.requires_grad_(epoch == 5)", "print(batch[0].requires_grad)"),
     "the user's workers": (item("return self.x[i] * self.scale") + "loader = DataLoader(data, 8, True, num_workers=2)", "data.scale = 1 + epoch // 3", "data.scale = 1 + epoch // 3"),
@@ -57,6 +58,9 @@ KEPT = {
 DECLINED = {
     "a generator of its own": ("data.rng = np.random.default_rng(0)\n" + item("return self.x[i] + self.rng.normal()"), "`dataset.rng`"),
     "Python's random": (item("return self.x[i] + random.random()"), "draws random"),
+    "a new NumPy generator": (item("return self.x[i] * (np.random.default_rng().random() < 2)"), "draws random"),
+    "a new generator of Python's": (item("return self.x[i] * (random.Random().random() < 2)"), "draws random"),
+    "a draw on the model's device": (item("return self.x[i].to(device) + torch.randn(16, device=device)"), "draws random"),
     "a rare draw": (item("return self.x[i] + (np.random.rand() if i == 40 else 0)"), "draws random"),
     "a draw in the user's workers": (item("return self.x[i] + torch.rand(1)") + "loader = DataLoader(data, 8, True, num_workers=2)", "draws random"),
     "a counter": ("data.n = 0\n" + item("self.n += 1", "return self.x[i] * self.n"), "changes `dataset.n`"),
@@ -78,6 +82,14 @@ def test_kept_samples_are_the_loaders_own(twins, name):
 def test_what_cannot_be_kept_is_loaded(twins, name):
     result = twins(DECLINED[name][0], cell())
     assert DECLINED[name][1] in result.reasons and (not result.names or name == "a rare draw")
+
+
+@pytest.mark.full(frameworks=False)
+def test_noise_from_native_code_is_new_in_each_pass(twins, notebook):
+    before = "from PIL import Image\n" + item("return np.array(Image.effect_noise((8, 8), 40))")
+    passes = twins.outcome("%%fast -q -o report\n", before, "for _ in range(4): seen += torch.cat(list(loader))")[0][-1]
+    assert len(torch.stack(passes).unique(dim=0)) == 4 * 68
+    assert "other values each time" in notebook["report"].declined[0].reason
 
 
 @pytest.mark.full
