@@ -74,6 +74,10 @@ def global_module_hooks() -> list[dict[int, Any]]:
     return [names[f"_global_{kind}_hooks"] for kind in ("forward_pre", "forward", "backward_pre", "backward")]
 
 
+def has_forward_hooks(obj: object) -> bool:
+    return isinstance(obj, torch.nn.Module) and bool(obj._forward_hooks or obj._forward_pre_hooks)
+
+
 def tensors_in(value: object) -> list[torch.Tensor]:
     """The tensors inside nested tuples, lists, dicts and registered output classes."""
     return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]

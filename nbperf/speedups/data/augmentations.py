@@ -15,6 +15,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from nbperf._compat import autograd
+
 #: An array with a row for each image.
 Draws = Any
 #: A NumPy generator.
@@ -190,7 +192,10 @@ def _jitter(transform: Any, images: torch.Tensor, draws: Draws) -> torch.Tensor:
             if getattr(transform, name) is not None and len(chosen := np.flatnonzero(order == index)):
                 rows = _on_device(images, chosen, torch.int64)
                 changed = change(result[rows], _for_each(images, factors[chosen, index]))
-                result[rows] = changed.clamp_(0, 255).floor_() if images.dtype is torch.uint8 else changed.clamp_(0, 1)
+                bounded = changed.clamp(0, 255).floor_() if images.dtype is torch.uint8 else changed.clamp(0, 1)
+                if name == "hue" and images.is_floating_point():  # After Normalize, the brightest channel may exceed 1.
+                    bounded = torch.where(changed == changed.amax(1, keepdim=True), changed, bounded)
+                result[rows] = bounded
     return result.to(images.dtype)
 
 
@@ -286,10 +291,13 @@ BATCHED = {
 
 
 def batched(transform: Any) -> Batched | None:
-    """A transform's form for batches, if it is torchvision's own and has one."""
+    """A transform's form for batches, if it is torchvision's own, unchanged, and has one."""
     kind = type(transform)
     found = BATCHED.get(kind.__name__) if kind.__module__.startswith("torchvision.transforms.") else None
-    return found if found is not None and found.fits(transform) else None
+    if found is None or autograd.has_forward_hooks(transform):
+        return None
+    is_patched = any(callable(getattr(kind, name, None)) for name in vars(transform))
+    return found if found.fits(transform) and not is_patched else None
 
 
 def is_random(transforms: Sequence[Any]) -> bool:

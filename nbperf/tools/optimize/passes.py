@@ -13,6 +13,7 @@ from torch import fx, nn
 from torch.fx.passes.shape_prop import ShapeProp
 from torch.nn.utils import fusion
 
+from nbperf._compat import autograd
 from nbperf._compat import fx as torch_passes
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
@@ -26,7 +27,7 @@ def _module(node: fx.Node) -> Any:
     """The layer that a node calls. One with hooks counts as none: they would be lost, or run too seldom."""
     owner = node.graph.owning_module
     layer = owner.get_submodule(str(node.target)) if node.op == "call_module" and owner is not None else None
-    return None if layer is None or layer._forward_hooks or layer._forward_pre_hooks else layer
+    return None if layer is None or autograd.has_forward_hooks(layer) else layer
 
 
 def _name(node: fx.Node) -> str:

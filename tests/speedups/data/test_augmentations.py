@@ -106,6 +106,21 @@ def test_erasing_with_noise(package):
     )
 
 
+@each_version
+def test_the_hue_of_normalized_images(package):
+    transform, images = package.ColorJitter(hue=(0.2, 0.2)), pictures(4) * 4 - 2
+    found = transform_batch([transform], images.to(DEVICE, copy=True), np.random.default_rng(0))
+    torch.testing.assert_close(found.cpu(), F.adjust_hue(images, 0.2), atol=1e-4, rtol=0)
+
+
+def test_a_transform_with_a_hook_or_a_replaced_method_is_left_to_torchvision():
+    hooked, patched = first.RandomCrop(8), first.RandomCrop(8)
+    assert batched(hooked)
+    hooked.register_forward_hook(lambda *args: None)
+    patched.get_params = lambda image, size: (0, 0, *size)
+    assert batched(hooked) is None and batched(patched) is None
+
+
 def test_the_gpus_way_to_resize_is_torchvisions():
     images, boxes = pictures(3), np.array([[0, 0, 20, 24], [3, 5, 4, 19], [9, 1, 11, 6]], dtype=float)
     expected = [F.resized_crop(image, *box.astype(int), [9, 12]) for image, box in zip(images, boxes, strict=True)]
