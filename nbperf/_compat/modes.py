@@ -14,7 +14,7 @@ from nbperf._compat import dynamo
 _C: Any = torch._C
 
 
-def _packs_saved_tensors() -> bool:
+def packs_saved_tensors() -> bool:
     if hasattr(_C._autograd, "_top_saved_tensors_default_hooks"):
         return _C._autograd._top_saved_tensors_default_hooks(True) is not None
     try:
@@ -24,19 +24,24 @@ def _packs_saved_tensors() -> bool:
         return True
 
 
+def is_tracing() -> bool:
+    """Under ``torch.jit.trace``, even a look at a tensor's size goes into the trace."""
+    return _C._get_tracing_state() is not None
+
+
 def is_ordinary() -> bool:
     """False under a compiler, a tracer, ``vmap``, a checkpoint, anomaly detection, or any mode that sees operators."""
     return not (
         _C._len_torch_dispatch_stack()
         or _C._len_torch_function_stack() > has_default_device()
         or dynamo.in_compiled_call()
-        or _C._get_tracing_state()
+        or is_tracing()
         or _C._functorch.peek_interpreter_stack() is not None
         or forward_ad._current_level >= 0
         or _C.is_anomaly_enabled()
         or _C._current_graph_task_id() != -1
         or not (_C._is_fwd_grad_enabled() or _C.is_inference_mode_enabled())  # Inside a custom Function's forward.
-        or _packs_saved_tensors()
+        or packs_saved_tensors()
     )
 
 

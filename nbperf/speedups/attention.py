@@ -18,7 +18,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from nbperf._compat import graphs
+from nbperf._compat import graphs, modes
 from nbperf.speedups.calls import Call, Result
 from nbperf.speedups.causal_masks import CausalMasks, Origins
 
@@ -209,11 +209,11 @@ class _Fusing(TorchFunctionMode):
 
     def _lowered(self, tensor: torch.Tensor) -> torch.Tensor:
         """Autocast would cast the one input of all heads' projections again for each of them."""
-        _, dtype, casts = modes = _modes()
+        _, dtype, casts = now = _modes()
         if not casts or tensor.dtype is not torch.float32 or tensor.device.type != graphs.DEVICE:
             return tensor
-        if self._cast is None or self._cast[0] is not tensor or self._cast[1] != modes:
-            self._cast = tensor, modes, tensor.to(dtype)
+        if self._cast is None or self._cast[0] is not tensor or self._cast[1] != now:
+            self._cast = tensor, now, tensor.to(dtype)
         return self._cast[2]
 
     def _begin(self, func: Any, query: Any, key: Any) -> torch.Tensor | None:
@@ -224,7 +224,7 @@ class _Fusing(TorchFunctionMode):
             return None
         if query.dim() not in (3, 4) or query.shape[:-2] + query.shape[-1:] != key.shape[:-1] or key.stride(-2) != 1:
             return None
-        if not {query.dtype, key.dtype} <= {torch.float32, dtype}:
+        if not {query.dtype, key.dtype} <= {torch.float32, dtype} or modes.packs_saved_tensors():
             return None
         return self._stand_in(_Deferred(_Attention(query, key), lambda: func(query, key), None), dtype)
 

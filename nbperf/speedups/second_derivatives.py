@@ -22,7 +22,7 @@ class _Pass:
 
     def __init__(self, recipe: Recipe, call: Call, audited: Audited, wanted: Sequence[bool]) -> None:
         self._recipe, self._call, self._audited, self._wanted = recipe, call, audited, wanted
-        self._position = graphs.generator(audited.device).get_state()
+        self._position = audited.position()
         self._casts = torch.get_autocast_dtype(graphs.DEVICE), torch.is_autocast_enabled(graphs.DEVICE)
         self._versions = list(map(autograd.version, call.tensors))
         self._inputs = [each.detach().clone().requires_grad_(each.requires_grad) for each in call.tensors]
@@ -33,10 +33,8 @@ class _Pass:
         with torch.enable_grad():
             inputs = as_they_were(self._call.tensors, self._versions, [each.detach() for each in self._inputs])
             weights = Substituting(audited.guard.weights)
-        with audited.guard.as_it_was(), audited.restoring(), torch.autocast(graphs.DEVICE, *self._casts):
-            graphs.generator(audited.device).set_state(self._position)
-            with weights.active():
-                return Result(self._recipe.run_again(self._call.on(inputs), given)).tensors, [*inputs, *weights.views]
+        with audited.again(self._position), torch.autocast(graphs.DEVICE, *self._casts), weights.active():
+            return Result(self._recipe.run_again(self._call.on(inputs), given)).tensors, [*inputs, *weights.views]
 
     def gradients(self, given: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         seeds, creates = [each for each in given if each is not None], torch.is_grad_enabled()

@@ -7,6 +7,7 @@ import contextlib
 import io
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -84,7 +85,11 @@ class Loaded:
 
 @contextlib.contextmanager
 def _noting(read: list[Stamp], loaded: Loaded) -> Iterator[None]:
-    """The files that are opened, and the random generators that are made."""
+    """The files that are opened, and the random generators that are made. A worker's sending thread makes one too."""
+    thread = threading.get_ident()
+
+    def note_generator() -> None:
+        loaded.drew |= threading.get_ident() == thread
 
     def noting(original: Callable[..., Any]) -> Callable[..., Any]:
         def opened(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +105,7 @@ def _noting(read: list[Stamp], loaded: Loaded) -> Iterator[None]:
         patches.wrap(builtins, "open", noting)
         patches.wrap(io, "open", noting)
         patches.wrap(sys.modules.get("IPython.core.interactiveshell", {}), "io_open", noting)  # A notebook's `open`.
-        note_new_generators(patches, lambda: setattr(loaded, "drew", True))
+        note_new_generators(patches, note_generator)
         yield
 
 

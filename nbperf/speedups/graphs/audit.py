@@ -19,6 +19,7 @@ from nbperf.observe.usercode import Place, frames, is_ours, is_user_file, locate
 from nbperf.observe.workload import Workload
 from nbperf.speedups.guard.call_trace import CallTrace
 from nbperf.speedups.guard.guard import Limits
+from nbperf.speedups.saturation import Saturation
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _READ_VALUES = {"_local_scalar_dense", "item", "equal", "is_nonzero", "allclose"}
@@ -123,6 +124,7 @@ class Audit:
         self.suspicion = ""
         self.events: list[Event] = []
         self.python = CallTrace()
+        self.saturation = Saturation()
         #: The memory that its operators were given.
         self.touched: set[int] = set()
         self._trace: list[tuple[object, Place | None]] = []
@@ -130,6 +132,7 @@ class Audit:
         self._compiling = False
 
     def _operator(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        tensors: list[torch.Tensor] = []
         if not self._compiling and name != "detach":
             leaves = [*args, *kwargs.values()]
             for each in leaves:
@@ -149,7 +152,10 @@ class Audit:
                 if "attention" not in name:  # Its random seed is such a tensor, but torch moves that into a graph.
                     numbers += (each.item() for each in plain if each.device.type != graphs.DEVICE and each.dim() == 0)
                 self._trace.append(((name, repr(numbers)), _place()))
-        return run()
+        result = run()
+        if tensors and not self._whole_step:
+            self.saturation.note(name, tensors, result)
+        return result
 
     def _note_wait(self, why: str, only_suspect: bool) -> None:
         place = _place()

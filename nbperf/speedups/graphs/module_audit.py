@@ -35,8 +35,6 @@ _RECOMPUTING = {
     "saved_tensors_hooks",
     "save_on_cpu",
 }
-#: A sigmoid among so many last operators makes the output. In 16 bits, it would reach exactly 1.
-_LAST_OPERATORS = 3
 _ATTENTION = re.compile(r"\b(bmm|matmul)( \w+){0,16} _?softmax( \w+){0,24} (bmm|matmul)\b")
 
 
@@ -163,6 +161,18 @@ class Audited:
     def restoring(self, *, only_on_error: bool = False) -> contextlib.AbstractContextManager[None]:
         return restoring(self.state, self.device, only_on_error=only_on_error)
 
+    def position(self) -> torch.Tensor | None:
+        """That of the random stream, if the call draws from it."""
+        return graphs.generator(self.device).get_state() if self.draws else None
+
+    @contextlib.contextmanager
+    def again(self, position: torch.Tensor | None) -> Iterator[None]:
+        """For making an earlier call once more: with its Python values and its draws, and leaving no trace."""
+        with self.guard.as_it_was(), self.restoring():
+            if position is not None:
+                graphs.generator(self.device).set_state(position)
+            yield
+
 
 class ModuleAudit:
     """One call shows the lines to build a guard from, and the next one that the guard holds all through a call."""
@@ -281,7 +291,7 @@ class ModuleAudit:
             no_graph,
             sum(each.requires_grad for each in result.tensors),
             # cuDNN's recurrent layers take float16 under any autocast.
-            not any("sigmoid" in name for name in names[-_LAST_OPERATORS:])
+            not audit.saturation.harms(result.tensors)
             and not any(isinstance(each, nn.RNNBase) for each in guard.modules),
             any("conv" in name for name in names),
             any(

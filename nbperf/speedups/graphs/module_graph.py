@@ -91,7 +91,7 @@ class _Pending:
     def __init__(self, graph: ModuleGraph, inputs: Tensors) -> None:
         self.graph, self.inputs, self.versions = graph, inputs, list(map(autograd.version, inputs))
         self.weight_versions = list(map(autograd.VERSION, graph.audited.weights))
-        self.position = graphs.generator(graph.audited.device).get_state() if graph.audited.draws else None
+        self.position = graph.audited.position()
 
 
 class _Replay(torch.autograd.Function):
@@ -230,15 +230,8 @@ class ModuleGraph:
 
     @contextlib.contextmanager
     def _as_at_the_call(self, pending: _Pending) -> Iterator[None]:
-        audited = self.audited
-        with (
-            audited.guard.as_it_was(),
-            audited.restoring(),
-            torch.autocast(graphs.DEVICE, *self._casts),
-        ):
-            autograd.copy_all(audited.state, self._state_before)
-            if pending.position is not None:
-                graphs.generator(audited.device).set_state(pending.position)
+        with self.audited.again(pending.position), torch.autocast(graphs.DEVICE, *self._casts):
+            autograd.copy_all(self.audited.state, self._state_before)
             yield
 
     def check_weights(self, pending: _Pending) -> None:

@@ -18,6 +18,7 @@ from nbperf.speedups.loss_scaling import LossScale
 from nbperf.speedups.recipes import COMPILED, Recipe
 from nbperf.tools.fast.call_rate import CallRate
 from nbperf.tools.fast.candidates import Candidates
+from nbperf.tools.fast.drift import Drift
 from nbperf.tools.fast.graph_store import Changed, GraphStore
 from nbperf.tools.fast.run_state import RunState
 from nbperf.tools.fast.trials import SENSITIVE, Sample, Timing, Trials
@@ -57,6 +58,7 @@ class Chooser:
         self._sample: Sample | None = None
         self._put_off: set[str] = set()
         self._recheck_s = _FIRST_RECHECK_S
+        self._drift, self._is_in_doubt = Drift(), False
 
     def release(self) -> None:
         self.store.clear()
@@ -138,6 +140,23 @@ class Chooser:
         is_settled = not self.recipe.compiled and not self._candidates and self._gpu_matters
         return is_settled and self._candidates.is_worth_compiling(self.now_s)
 
+    def _doubt(self) -> None:
+        self._is_in_doubt = self.needs_trials = True
+        self._sample = None
+
+    def doubts(self, call: Call) -> bool:
+        """Whether 16 bits have to be checked again first. Until then, calls run as written."""
+        if self.recipe.dtype and not self._is_in_doubt and self._drift.is_longer(call):
+            if self.recipe.compiled:  # It would take a sample of its own size alone.
+                self.release()
+            self._doubt()
+        return self._is_in_doubt
+
+    def look_at(self, value: Any) -> None:
+        """A live call's result."""
+        if self.recipe.dtype and not self._is_in_doubt and self._drift.has_offset(value):
+            self._doubt()
+
     def new_sample(self, call: Call) -> Sample | None:
         if self._ledger.elapsed_s > self._recheck_s:
             self.needs_trials, self._recheck_s = True, 2 * self._ledger.elapsed_s
@@ -201,6 +220,8 @@ class Chooser:
         self._gpu_matters |= self.plain.gpu_lags
         if self.recipe and (why := trials.recipe_disagreement(self.recipe)):
             self.drop_recipe(why)
+        self._drift.checked(trials.sample.call)
+        self._is_in_doubt = False
         self.eager = trials.timing(self.recipe) if self.recipe else self.plain
         candidates, plain_s = self._candidates, self.plain.total_s
         if first:
@@ -275,6 +296,7 @@ class Chooser:
         if gain >= (_HALF_GAIN if is_half else _RECIPE_GAIN):
             self._use(trials, recipe, eager, replayed)
             self._candidates.accept(recipe)
+            self._drift.checked(trials.sample.call)
             for name in self._put_off.intersection(recipe.names):
                 self._ledger.declined.pop((name, self._name), None)
         elif recipe.compiled:

@@ -89,12 +89,16 @@ class ModuleCalls:
             graph = None
         if self._audit.result is None:
             return self._watch(call, args, kwargs)
+        is_in_doubt = self.chooser.doubts(call)
         sample = self.chooser.new_sample(call) or (self._padder.new_sample(call) if self.chooser.has_graphs else None)
-        if graph is not None and not self.chooser.recipe.scales:
+        if is_in_doubt:
+            value = call.function(call.module, *args, **kwargs)
+        elif graph is not None and not self.chooser.recipe.scales:
             self._ledger.saved_s[MODELS] += self.chooser.without_s - (self.chooser.replayed_s or 0.0)
             value = graph(call)
         else:
             value = self._run_with_fallback(graph, call, args, kwargs)
+        self.chooser.look_at(value)
         return value if sample is None else sample.watch(value)
 
     def _fail(self, error: BaseException) -> None:
@@ -164,6 +168,9 @@ class ModuleCalls:
         is_bound = not recipe.compiled.takes(call) if recipe.compiled else recipe.scales or recipe.attention
         with CallTrace(within=audited.trace).active() if may_stray and is_bound else contextlib.nullcontext():
             value = second_derivatives.run(recipe, audited, self.chooser.wanted, call)
+        if is_bound and shape not in self._shapes_run and not audited.guard.holds():  # By a branch within one line.
+            audited.guard.restore()
+            raise Strayed
         if is_bound and len(self._shapes_run) < _MOST_SHAPES:
             self._shapes_run.add(shape)
         return value
@@ -176,7 +183,7 @@ class ModuleCalls:
             try:
                 with audited.restoring(only_on_error=True):
                     run = graph or functools.partial(self._run_eagerly, audited)
-                    value = chooser.scale.run(run, call, audited.guard.weights) if recipe.scales else run(call)
+                    value = chooser.scale.run(run, call, audited) if recipe.scales else run(call)
             except Strayed as error:
                 self._fail(error)
             except Exception as error:

@@ -71,7 +71,7 @@ class ModuleDoor:
             @functools.wraps(original)
             @transparent
             def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-                if self.closed or dynamo.in_compiled_call() or not self._is_open():
+                if self.closed or dynamo.in_compiled_call() or modes.is_tracing() or not self._is_open():
                     return original(module, *args, **kwargs)
                 return self._enter(original, module, args, kwargs)
 

@@ -107,8 +107,11 @@ class Outcome:
             return distance.between_whole(self.gradients, other.gradients)
         if [(each.shape, each.dtype) for each in self.outputs] != [(each.shape, each.dtype) for each in other.outputs]:
             return float("inf")
-        # An index may flip on a tie. A prediction of 1000 ± 1 is judged by the 1.
         pairs = [(a, b) for a, b in zip(self.outputs, other.outputs, strict=True) if a.is_floating_point()]
+        if not pairs:  # An index may flip on a tie, so indices count only where there is nothing else.
+            samples = zip(map(distance.sample, self.outputs), map(distance.sample, other.outputs), strict=True)
+            return max((int((a != b).sum()) / max(1, len(a)) for a, b in samples), default=0.0)
+        # A prediction of 1000 ± 1 is judged by the 1.
         pairs = [(a.cpu(), b.cpu()) if a.numel() < _FEW_VALUES else (a, b) for a, b in pairs]
         centres = [a.nan_to_num(0, 0, 0).mean() if a.numel() > 1 and a.std() > 0 else 0 for a, _ in pairs]
         found = (
@@ -126,9 +129,7 @@ class Trials:
         sample, device = self.sample, self._audited.device
         before = None if self._activation_bytes else cuda.reserved_and_allocated(device.index)[1]
         with CallTrace(within=self._audited.trace).active() if watched else contextlib.nullcontext():
-            value = (
-                self._scale.run(run, sample.call, self._audited.guard.weights) if recipe.scales else run(sample.call)
-            )
+            value = self._scale.run(run, sample.call, self._audited) if recipe.scales else run(sample.call)
         if before is not None:
             self._activation_bytes = max(1, cuda.reserved_and_allocated(device.index)[1] - before)
         outputs = Result(value).tensors

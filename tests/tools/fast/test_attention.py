@@ -48,6 +48,21 @@ def test_a_late_second_derivative_is_right(twins, graphs, options):
     assert "fused attention" in twins(before, cell, exact=False, options=options).names
 
 
+def test_weights_that_are_kept_by_a_branch_within_one_line_are_real(twins, graphs):
+    before = ATTENDS.replace("    return", "    if len(q) == 2: model.kept = weights\n    return").format("weights @ v")
+    cell = twins.loop() + "model(x[:2].to(device)); print(model.kept.dtype, model.kept.device)"
+    assert "fused attention" in twins(before, cell, exact=False).names
+
+
+def test_a_checkpoint_by_a_branch_within_one_line_is_not_fused(twins, graphs):
+    before = ATTENDS.format("weights @ v") + "from torch.utils.checkpoint import checkpoint\ninner = attend\n"
+    before += (
+        "def attend(*qkv): return checkpoint(inner, *qkv, use_reentrant=False) if len(qkv[0]) == 2 else inner(*qkv)"
+    )
+    cell = twins.loop() + "model(x[:2].to(device)).sum().backward()"
+    assert "fused attention" in twins(before, cell, exact=False).names
+
+
 CHANGES = {
     "nothing": ("", "pass", {True}),
     "the buffer, unseen by torch": ("", "if epoch == 4: model.future.data.copy_(model.future.T.clone())", {True, False}),

@@ -33,6 +33,23 @@ def test_a_loss_that_is_not_finite_stays_so(twins, on_t4):
     on_t4("", twins.loop("factor = 1.0", lost + STEP + UPDATE))
 
 
+def pooling(expression):
+    """One batch is constant, which gives a spread of 0."""
+    return f"model.body[1] = nn.Identity()\nNet.hidden = lambda self, h: h + {expression}.sqrt()"
+
+
+def test_a_gradient_that_is_lost_in_float16_alone_is_found_in_float32(twins, on_t4):
+    cell = twins.loop("factor = 1.0", "x = x * (len(seen) != 30)\n" + STEP + UPDATE)
+    assert "gradients were not finite" in on_t4(pooling("(h.var(0) + 1e-8)"), cell).reasons
+
+
+def test_training_goes_on_after_a_gradient_that_no_precision_can_give(twins, on_t4):
+    skipping = "if (norm := nn.utils.clip_grad_norm_(model.parameters(), 99)).isfinite(): opt.step()\n"
+    cell = twins.loop("factor = 1.0", f"x = x * (len(seen) != 60)\n{STEP}{skipping}seen.append(norm.nan_to_num(-1).item())\n")  # fmt: skip
+    assert not on_t4(pooling("(h - h[:1]).float().square().mean()"), cell).reasons
+    assert twins.notebook["seen"].count(-1) == 1
+
+
 def test_two_calls_and_two_backward_passes(twins, on_t4):
     step = STEP.replace("model(x.to(device))", "model(x.to(device)) - model(-x.to(device))")
     on_t4("", twins.loop("factor = 1.0", step.replace("(factor", "loss.backward(retain_graph=True)\n(factor") + UPDATE))

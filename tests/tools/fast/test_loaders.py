@@ -1,12 +1,15 @@
 """Cells that tempt a cache or a worker into other batches than the loader's own."""
 
 import multiprocessing
+import random
+import threading
 
 import pytest
 import torch
 
 from nbperf.hardware import machine
 from nbperf.speedups.data import finishing
+from nbperf.speedups.data.fetch import Fetcher
 
 CACHE, WORKERS = "sample cache", "loader workers"
 
@@ -82,6 +85,19 @@ def test_kept_samples_are_the_loaders_own(twins, name):
 def test_what_cannot_be_kept_is_loaded(twins, name):
     result = twins(DECLINED[name][0], cell())
     assert DECLINED[name][1] in result.reasons and (not result.names or name == "a rare draw")
+
+
+def test_a_generator_that_another_thread_makes_is_no_draw(twins, monkeypatch):
+    def load(self, indices, collate, original=Fetcher.load):
+        def beside_a_thread(samples):
+            (thread := threading.Thread(target=random.Random)).start()
+            thread.join()
+            return collate(samples)
+
+        return original(self, indices, collate and beside_a_thread)
+
+    monkeypatch.setattr(Fetcher, "load", load)
+    assert CACHE in twins("", cell()).names
 
 
 @pytest.mark.full(frameworks=False)

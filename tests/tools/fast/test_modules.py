@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from nbperf._compat import graphs
 from nbperf.hardware import machine
 from nbperf.speedups.graphs.module_graph import ModuleGraph
-from nbperf.tools.fast import ledger, run, trials
+from nbperf.tools.fast import drift, ledger, run, trials
 
 STEP = "opt.zero_grad()\nloss = F.mse_loss(model(x.to(device)), y.to(device))\nloss.backward()\nopt.step()\n"
 GRAPHS = "CUDA graphs"
@@ -191,12 +191,58 @@ def test_a_model_that_waits_for_the_gpu_gets_16_bits_without_a_graph(twins, monk
     [
         ("model.body[3].bias.data += 300\n" + hidden("return h - 300"), STEP),
         (returning("y.sigmoid()"), STEP),
+        (returning("y.sigmoid().T.clamp(0, 1).T, (h + 1).square().mean().sqrt()"), calling("model(x.to(device))[0]")),
+        (returning("(1.001 - y.sigmoid()).log()"), STEP),
+        (returning("(1.001 - y.tanh().square()).log()"), STEP),
         ("", PENALTY.replace("epoch >= 4", "True")),
     ],
-    ids=["a large offset", "a sigmoid", "second derivatives"],
+    ids=[
+        "a large offset",
+        "a sigmoid",
+        "an early sigmoid",
+        "its logarithm",
+        "a tanh's logarithm",
+        "second derivatives",
+    ],
 )
 def test_16_bits_are_not_used_where_they_would_harm(twins, before, step):
     assert "bfloat16 autocast" not in twins(before, twins.loop("pass", step), exact=False).names
+
+
+@pytest.mark.parametrize("output", ["y * y.sigmoid()", "self.head(h.sigmoid())", "y.tanh()"])
+def test_a_sigmoid_inside_the_model_does_not_rule_out_16_bits(twins, output):
+    assert "bfloat16 autocast" in twins(returning(output), exact=False).names
+
+
+def test_indices_are_checked_where_a_model_returns_nothing_else(twins):
+    before = returning(
+        "(x.square().sum(1, True) + self.body[0].weight.square().sum(1) - 2 * self.body[0](x)).argmin(1)"
+    )
+    cell = "with torch.no_grad():\n    for _ in range(40): seen.append(model(data.x.to(device) + 10))"
+    assert (
+        "outputs were off"
+        in twins(before + "model.body[0].weight.data += 10", cell, exact=False, tolerance=1e-6).reasons
+    )
+
+
+def test_16_bits_end_once_the_outputs_have_a_large_offset(twins, graphs, monkeypatch):
+    monkeypatch.setattr(drift, "_EVERY", 4)
+    cell = "with torch.no_grad():\n    for step in range(60):\n        if step == 30: model.head.bias += 1000\n"
+    cell += "        out = model(data.x.to(device))\nseen.append(out - 1000)"
+    result = twins("", cell, exact=False, tolerance=0.01)
+    assert "bfloat16 autocast" in result.names and "outputs were off" in result.reasons
+
+
+def test_16_bits_are_checked_again_before_a_far_longer_sequence(twins, graphs):
+    angles = "torch.arange(x.shape[1], device=x.device).float()[:, None] @ torch.ones(1, 32, device=x.device)"
+    before = f"Net.forward = lambda self, x: self.head(self.body[0](x) * ({angles}).cos())"
+    cell = "with torch.no_grad():\n    for step in range(40):\n"
+    cell += "        out = model(torch.randn(1, 8 if step < 30 else 1024, 16).to(device))\n        seen += [out] * (step >= 30)"
+    assert "bfloat16 autocast" in twins(before, cell, exact=False, tolerance=0.01).names
+
+
+def test_a_model_can_be_traced(twins):
+    twins("model.eval()", "print(torch.jit.trace(model, data.x.to(device)).inlined_graph.str().count('aten::'))")
 
 
 def test_16_bits_that_could_not_be_checked_are_tried_again_later(twins, monkeypatch):

@@ -1,0 +1,53 @@
+"""Following values that 16 bits would round to exactly 0 or 1, to see whether that would harm.
+
+In bfloat16 the sigmoid of 6.3 is already 1, and ``log(1 - p)`` infinite. A check on a new network cannot show that.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from nbperf._compat import autograd
+
+#: A bounded value harms in a logarithm. A probability also does as an output, whose logarithm the loss may take.
+_ORDINARY, _BOUNDED, _PROBABILITY = range(3)
+_SOURCES = {"sigmoid": _PROBABILITY, "special_expit": _PROBABILITY, "tanh": _BOUNDED, "rand_like": _BOUNDED}
+_LOGARITHMS = {"log", "log1p", "log2", "log10", "logit", "xlogy", "atanh", "binary_cross_entropy"}
+#: These mix many values, or take only a tensor's shape.
+_ENDS = re.compile(r".*(mm|conv|attention|softmax|_norm|_like).*|linear|matmul|einsum|new_\w+")
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or autograd.is_wrapper_subclass(tensor))
+    return autograd.memory_of(tensor) if is_dense else 0
+
+
+class Saturation:
+    def __init__(self) -> None:
+        self._kinds: dict[int, int] = {}
+        self._has_logarithm = False
+
+    def _kind(self, tensor: torch.Tensor) -> int:
+        return self._kinds.get(_memory(tensor), _ORDINARY)
+
+    def note(self, name: str, inputs: Sequence[torch.Tensor], result: Any) -> None:
+        """Of each operator of one call, in order."""
+        name = name.removesuffix("_")
+        if not self._kinds and name not in _SOURCES:
+            return
+        kinds = [self._kind(each) for each in inputs if each.dim()]
+        kind = max(kinds, default=_ORDINARY)
+        self._has_logarithm |= bool(kind) and name in _LOGARITHMS
+        if name in _SOURCES or _ENDS.fullmatch(name):
+            kind = _SOURCES.get(name, _ORDINARY)
+        elif name == "mul" and min(kinds, default=kind) < kind:  # A gate.
+            kind = _BOUNDED
+        for each in autograd.tensors_in(result):
+            self._kinds[_memory(each)] = kind if each.is_floating_point() else _ORDINARY
+
+    def harms(self, outputs: Sequence[torch.Tensor]) -> bool:
+        return self._has_logarithm or _PROBABILITY in map(self._kind, outputs)
