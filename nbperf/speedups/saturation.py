@@ -14,7 +14,7 @@ import torch
 from nbperf._compat import autograd
 
 #: A bounded value harms in a logarithm. A probability also does as an output, whose logarithm the loss may take.
-_ORDINARY, _BOUNDED, _PROBABILITY = range(3)
+_ORDINARY, _BOUNDED, _PROBABILITY, _NEITHER = range(4)
 _SOURCES = {"sigmoid": _PROBABILITY, "special_expit": _PROBABILITY, "tanh": _BOUNDED, "rand_like": _BOUNDED}
 _LOGARITHMS = {"log", "log1p", "log2", "log10", "logit", "xlogy", "atanh", "binary_cross_entropy"}
 #: These mix many values, or take only a tensor's shape.
@@ -51,3 +51,22 @@ class Saturation:
 
     def harms(self, outputs: Sequence[torch.Tensor]) -> bool:
         return self._has_logarithm or _PROBABILITY in map(self._kind, outputs)
+
+
+def harms_behind(outputs: Sequence[torch.Tensor]) -> bool:
+    """The same from the autograd graph of a call that has been made, and so with no need to watch it."""
+    pending: list[tuple[Any, int]] = [(each.grad_fn, _PROBABILITY) for each in outputs]
+    seen = set()
+    while pending:
+        node, harmful = state = pending.pop()
+        if node is None or state in seen:
+            continue
+        seen.add(state)
+        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", node.name().partition("Backward")[0]).lower()
+        if _SOURCES.get(name, _ORDINARY) >= harmful:
+            return True
+        before = [each for each, _ in node.next_functions]
+        is_gate = name == "mul" and harmful == _PROBABILITY and None not in before
+        ends = is_gate or name in _SOURCES or _ENDS.fullmatch(name)
+        pending += ((each, _BOUNDED if name in _LOGARITHMS else _NEITHER if ends else harmful) for each in before)
+    return False

@@ -153,7 +153,7 @@ class Audit:
                     numbers += (each.item() for each in plain if each.device.type != graphs.DEVICE and each.dim() == 0)
                 self._trace.append(((name, repr(numbers)), _place()))
         result = run()
-        if tensors and not self._whole_step:
+        if not (self._whole_step or self._compiling or name == "detach"):
             self.saturation.note(name, tensors, result)
         return result
 

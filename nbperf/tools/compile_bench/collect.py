@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nbperf._compat import autograd, cuda
+from nbperf._compat import autograd, cuda, modes
 from nbperf._compat.dynamo import untraced
 from nbperf.measure import agreement, distance
 from nbperf.measure.agreement import Agreement
@@ -42,7 +42,7 @@ class Capture:
 
     def around(self, function: Callable[..., Any], *, takes_model: bool) -> Callable[..., Any]:
         def captured(*args: Any, **kwargs: Any) -> Any:
-            if id(captured) in self._seen or self.gradients:
+            if id(captured) in self._seen or self.gradients or modes.is_tracing():
                 return function(*args, **kwargs)
             if takes_model:
                 self.weights = [*self.weights, *args[0].parameters()]

@@ -27,6 +27,7 @@ from nbperf.observe import watch
 from nbperf.observe.usercode import frames, is_ours, is_user_file
 from nbperf.observe.watch import Observer, Watcher
 from nbperf.sandbox.first_run import StepLimit
+from nbperf.speedups import saturation
 from nbperf.speedups.data.workers import DatasetGuard
 
 #: The user's own frames, outermost first, each with its line.
@@ -78,6 +79,8 @@ class CellProfile(Observer):
         #: For each loader, by its id, why workers would change its data.
         self.no_workers: dict[int, str] = {}
         self._unchecked: tuple[int, DatasetGuard] | None = None
+        #: For each model that has been trained, by its id: whether 16 bits would round a probability to 1.
+        self.saturates: dict[int, bool] = {}
         self.takes_fused = True
         #: The time that this observer's own checks took.
         self.own_s = 0.0
@@ -159,6 +162,11 @@ class CellProfile(Observer):
             (loader, guard), self._unchecked = self._unchecked, None
             with self._own_work():
                 self.no_workers[loader] = guard.why_no_workers()
+        if activity is watch.CALL and torch.is_grad_enabled():
+            model = id(self.watcher.discovery.model_of(subject)[0])
+            if model in self.models and model not in self.saturates:
+                with self._own_work():
+                    self.saturates[model] = saturation.harms_behind(autograd.tensors_in(result))
         if activity is watch.FETCH and self._before_fetch is not None:
             self.random_data, self._before_fetch = self._before_fetch != _host_random_state(), None
         elif activity is watch.UPDATE and self.watcher.steps.count < 2:

@@ -134,11 +134,16 @@ def autocast(context: Context) -> Iterator[Move]:
     dtype = "bfloat16" if context.gpu is None or context.gpu.takes("bfloat16") else "float16"
     name, site, switch = f"{dtype} autocast", context.program.site, context.switch("precision", dtype)
     # In the model's own call, so that its outputs stay float32 and no other code is affected.
-    lines = [as_code.autocast_model(path, dtype) for path in context.named_models]
+    harmed = {key for key, saturates in context.profile.saturates.items() if saturates}
+    lines = [
+        as_code.autocast_model(path, dtype) for path, each in context.named_models.items() if id(each) not in harmed
+    ]
     inside = _all(_cudnn_benchmark(context), _lines(*lines))
     lowering = functools.partial(Move, stake=0.55, precision=dtype, untimed=context.other_card)
     scales = dtype == "float16" and context.profile.watcher.steps.kind > StepKind.CALL
-    if switch and context.framework and context.framework.keeps_float32_outputs:
+    if harmed and (switch or not lines):
+        yield Move(name, obstacle="a sigmoid would round to 1. Return the logits, and use BCEWithLogitsLoss")
+    elif switch and context.framework and context.framework.keeps_float32_outputs:
         yield lowering(name, _all(_cudnn_benchmark(context), _trainer(context, switch)))
     elif not lines:
         yield Move(name, obstacle=_BUILT_INSIDE if context.new_models else "the model has no name in the notebook")

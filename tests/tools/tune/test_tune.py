@@ -269,6 +269,16 @@ def test_a_t4_gets_float16_with_loss_scaling_in_a_graph(tune, notebook):
     same_training(notebook, report, LOOP, ["rates", "total"], tolerance=0.01)
 
 
+def test_a_model_that_ends_in_a_sigmoid_keeps_its_precision(tune):
+    extra = "critic = nn.Sequential(nn.Linear(4, 1), nn.Sigmoid()).to(device)"
+    report = tune(
+        STEP.replace("F.cross_entropy(model(x), y)", "-critic(model(x)).log().mean()"), moves.autocast, extra=extra
+    )
+    assert "autocast(model" in report.setup_code and "critic" not in report.setup_code
+    report = tune(STEP, moves.autocast, extra="model.append(nn.Sigmoid())")
+    assert not report.moves and "sigmoid" in statuses(report)["bfloat16 autocast"][1]
+
+
 def test_the_loss_scale_is_lowered_until_no_step_is_lost(tune):
     report = tune(STEP.replace("loss = ", "loss = 100 * "), moves.autocast, moves.fused, card="T4")
     assert "init_scale=256" in report.setup_code, report
