@@ -41,7 +41,8 @@ def install(monkeypatch, step_graphs=False):
     monkeypatch.setattr(batch_source.BatchSource, "_worker_count", 2)
     monkeypatch.setattr(batch_source.BatchSource, "_worth_workers", lambda self: self._may_fork)
     monkeypatch.setattr(batch_source.BatchSource, "judge_cache", lambda *args: None)
-    monkeypatch.setattr("nbperf.tools.fast.loaders._JUDGED_BATCHES", 0)
+    monkeypatch.setattr("nbperf.tools.fast.loader_pass._JUDGED_BATCHES", 0)
+    monkeypatch.setattr("nbperf.speedups.data.fetch._QUICK_CHECK_S", 60)
     monkeypatch.setattr(optimizers, "_TIMED_STEPS", 10**9)
     if not torch.cuda.is_available():
         monkeypatch.setattr(

@@ -14,8 +14,6 @@ from torch.utils.data import dataloader
 RUN_BACKWARD = (torch.autograd, "_engine_run_backward")
 LoaderIterator: Any = dataloader._BaseDataLoaderIter
 NEEDS_GRAD = operator.attrgetter("requires_grad")
-#: As ``version``, but quicker, and not for an inference tensor.
-VERSION = operator.attrgetter("_version")
 #: A tensor's tables of hooks, each ``None`` until its first hook.
 HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 

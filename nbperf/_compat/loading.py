@@ -38,10 +38,13 @@ def draw_base_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator).item())
 
 
-def stop_workers(loader: DataLoader[Any]) -> None:
+def stop_workers(loader: DataLoader[Any], *, at_once: bool = False) -> None:
+    """``at_once`` is for workers that may hang. torch's take a ``terminate`` from their parent as a clean end."""
     iterator: Any = vars(loader).get("_iterator")
     if iterator is not None:
         vars(loader)["_iterator"] = None
+        for worker in iterator._workers if at_once else ():
+            worker.terminate()
         iterator._shutdown_workers()
 
 

@@ -77,12 +77,11 @@ class LossScale:
 
     def __init__(self) -> None:
         self._value, self._steady = _FIRST, 0
-        self._has_failed = False
+        #: Whether a gradient has been finite in float32 alone.
+        self.has_failed = False
 
     def run(self, run: Callable[[Call], Any], call: Call, audited: Audited) -> Any:
-        """For a call whose inputs need no gradient. Raises ``OverflowError`` where float16 will not do."""
-        if self._has_failed:
-            raise OverflowError("its gradients were not finite")
+        """For a call whose inputs need no gradient. Raises ``OverflowError`` where the forward pass overflows."""
         one = _Pass(run, call, audited)
         if not _are_finite(one.result.tensors):
             raise OverflowError("its outputs were not finite")
@@ -102,7 +101,7 @@ class LossScale:
             if _are_finite(there) or not _are_finite(seeds):
                 break
             if value <= _LEAST:  # The scale was not the cause, and stays as it was.
-                self._has_failed = _are_finite(found := one.in_float32(given))
+                self.has_failed |= _are_finite(found := one.in_float32(given))
                 return found
             value /= 4
         self._value, self._steady = value, (self._steady if value == self._value else 0) + 1

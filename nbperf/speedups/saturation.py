@@ -39,12 +39,11 @@ class Saturation:
         name = name.removesuffix("_")
         if not self._kinds and name not in _SOURCES:
             return
-        kinds = [self._kind(each) for each in inputs if each.dim()]
-        kind = max(kinds, default=_ORDINARY)
+        kind = max((self._kind(each) for each in inputs if each.dim()), default=_ORDINARY)
         self._has_logarithm |= bool(kind) and name in _LOGARITHMS
         if name in _SOURCES or _ENDS.fullmatch(name):
             kind = _SOURCES.get(name, _ORDINARY)
-        elif name == "mul" and min(kinds, default=kind) < kind:  # A gate.
+        elif name == "mul" and any(each.grad_fn and self._kind(each) < kind for each in inputs):  # A gate, and no mask.
             kind = _BOUNDED
         for each in autograd.tensors_in(result):
             self._kinds[_memory(each)] = kind if each.is_floating_point() else _ORDINARY
@@ -66,7 +65,8 @@ def harms_behind(outputs: Sequence[torch.Tensor]) -> bool:
         if _SOURCES.get(name, _ORDINARY) >= harmful:
             return True
         before = [each for each, _ in node.next_functions]
-        is_gate = name == "mul" and harmful == _PROBABILITY and None not in before
+        computed = [each is not None and not hasattr(each, "variable") for each in before]
+        is_gate = name == "mul" and harmful == _PROBABILITY and all(computed)
         ends = is_gate or name in _SOURCES or _ENDS.fullmatch(name)
         pending += ((each, _BOUNDED if name in _LOGARITHMS else _NEITHER if ends else harmful) for each in before)
     return False

@@ -9,6 +9,8 @@ from nbperf.speedups.graphs.audit import Audit
 
 HARMFUL = [
     "y.sigmoid()",
+    "y.sigmoid() * w",
+    "y.sigmoid() * (x > 0.5)",
     "y.clone().sigmoid_().squeeze(0).clamp(1e-7, 1 - 1e-7)",
     "torch.cat([y.sigmoid() * 0.5, y @ w])",
     "(1 - y.sigmoid()).log().mean() * w",

@@ -31,6 +31,8 @@ from nbperf.speedups.guard.saved_values import is_plain
 Stamp = tuple[Any, object]
 #: Batched transforms may round differently by this much.
 _ROUNDING = 1e-5
+#: Checking is given up where it takes this long, and this share of the loading, in so many batches in a row.
+_QUICK_CHECK_S, _CHECK_SHARE, _MOST_SLOW_CHECKS = 3e-4, 0.4, 4
 
 
 def stamp(path: Any) -> Stamp:
@@ -123,7 +125,7 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
         self._dataset, self._collate, self._guard, self._exact = dataset, collate, guard, exact
         self._can_stop = collate is default_collate and "torchvision.transforms" in sys.modules
         self._skipped_s: float | None = None
-        self._has_repeated = False
+        self._has_repeated, self._slow_checks = False, 0
 
     def __getitem__(self, request: tuple[Sequence[int], bool]) -> Loaded:
         indices, stop_early = request
@@ -153,13 +155,23 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
     def _repeats(self, index: int, stopping: bool) -> bool:
         """Native code may have a random generator that cannot be seen."""
         streams = Streams()
-        first, second = (self._load_stopping([index]) if stopping else self.load([index], None) for _ in range(2))
-        streams.restore()
-        return _values(first) == _values(second)
+        try:
+            first, second = (self._load_stopping([index]) if stopping else self.load([index], None) for _ in range(2))
+            return _values(first) == _values(second)
+        except Exception:
+            return False
+        finally:
+            streams.restore()
 
     def _with_effect(self, loaded: Loaded, indices: Sequence[int]) -> Loaded:
-        if changed := self._guard.change(indices):
-            loaded.effect = f"changes {changed}"
+        if self._slow_checks < _MOST_SLOW_CHECKS:
+            began = time.perf_counter()
+            if changed := self._guard.change(indices):
+                loaded.effect = f"changes {changed}"
+            is_slow = time.perf_counter() - began > max(_QUICK_CHECK_S, _CHECK_SHARE * loaded.plain_s)
+            self._slow_checks = (self._slow_checks + 1) * is_slow
+        if self._slow_checks == _MOST_SLOW_CHECKS:
+            loaded.effect = "takes hardly longer than checking it for changes"
         return loaded
 
     def samples(self, indices: Sequence[int]) -> Loaded:
@@ -188,7 +200,7 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
 
     def _stopped_early(self, indices: Sequence[int], streams: Streams) -> Loaded | None:
         """After a failure the data set is put back as it was, and can be asked again."""
-        if not self._guard.holds():
+        if self._slow_checks == _MOST_SLOW_CHECKS or not self._guard.holds():
             return None
         try:
             loaded = self._load_stopping(indices)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-import functools
+import pickle
+import signal
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from nbperf._compat import cuda, loading
+from nbperf._compat import autograd, cuda, loading
 from nbperf.speedups.data.fetch import Fetcher, Loaded
 
 Request = tuple[Sequence[int], bool]
@@ -27,19 +28,35 @@ class _Requests:
         return self.source
 
 
-def _marked(pins: bool, loaded: Any) -> Any:
-    loaded.must_be_pinned = pins
-    return loaded
+class _Sending:
+    """A worker's last look at a batch. One that cannot be pickled would be lost on the way, and waited for."""
+
+    def __init__(self, pins: bool, is_added: bool) -> None:
+        self._pins, self._is_checked = pins, not is_added
+
+    def __call__(self, loaded: Any) -> Any:
+        if not self._is_checked:
+            self._is_checked = bool(pickle.dumps(loaded))
+        loaded.must_be_pinned = self._pins
+        return loaded
+
+
+def _outlast_interrupts(worker: int) -> None:
+    """Jupyter interrupts a kernel's children too, and the cell may catch that and go on."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 class Pool:
-    """With the generator that the user's loader would have drawn from, the workers get the seeds of its own."""
+    """With the generator that the user's loader would have drawn from, the workers get the seeds of its own.
+
+    Workers that the user has not asked for have a ``timeout``, since a library's threads may not survive a fork.
+    """
 
     def __init__(self, fetcher: Fetcher, count: int, generator: torch.Generator, pins: bool, **options: Any) -> None:
-        self.count = count
+        self.count, self._is_added = count, "timeout" in options
         #: The batches that have been ordered, and not yet received.
         self.ordered: collections.deque[Sequence[int]] = collections.deque()
-        self._requests = _Requests()
+        self._requests, self._has_failed = _Requests(), False
         self._batches: Iterator[Loaded] = iter(())
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -48,7 +65,8 @@ class Pool:
                 batch_size=None,
                 sampler=self._requests,
                 num_workers=count,
-                collate_fn=functools.partial(_marked, pins),
+                collate_fn=_Sending(pins, self._is_added),
+                worker_init_fn=_outlast_interrupts,
                 pin_memory=pins or bool(cuda.devices_in_use()),
                 generator=generator,
                 persistent_workers=True,
@@ -71,8 +89,13 @@ class Pool:
     def receive(self) -> Loaded:
         """The first of ``ordered``."""
         self.ordered.popleft()
-        return next(self._batches)
+        self._has_failed = self._is_added
+        loaded, self._has_failed = next(self._batches), False
+        for each in autograd.tensors_in(loaded.batch) if self._is_added else ():
+            if each.is_cpu and each.layout == torch.strided and each.is_shared():
+                each.data = each.detach().clone()  # In shared memory, each that the loop keeps would hold a file open.
+        return loaded
 
     def close(self) -> None:
         self._batches = self._requests.source = iter(())
-        loading.stop_workers(self._loader)
+        loading.stop_workers(self._loader, at_once=self._has_failed)

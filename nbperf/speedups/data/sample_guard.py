@@ -31,7 +31,7 @@ _SAFE_FUNCTION = re.compile(r"time\.sleep|_?io\.open|_random\..*|numpy\..*|cv2\.
 #: What those libraries offer beyond that.
 _UNSAFE_WORD = re.compile(
     r"save.*|dump|tofile|imwrite|write.*|to_(csv|pickle|parquet)|unlink|mkdir|touch|rename|.*seed|get_worker_info"
-    r"|[gs]et_?(rng_)?state(_all)?|fork_rng|is_(grad|inference_mode|autocast)_enabled|exists|is_?(file|dir)|r?glob|iterdir|stat|getsize|getmtime"
+    r"|set_?(rng_)?state(_all)?|fork_rng|is_(grad|inference_mode|autocast)_enabled|exists|is_?(file|dir)|r?glob|iterdir|stat|getsize|getmtime"
 )
 #: These open files in a way that cannot be seen, so a change of the file could not be either.
 _READS_UNSEEN = re.compile(
@@ -39,6 +39,8 @@ _READS_UNSEEN = re.compile(
 )
 #: An array up to this size is compared whole before every batch.
 _SMALL_BYTES = 2**20
+#: A larger tensor is for so many batches, since a data set that writes to it through NumPy leaves its version alone.
+_WHOLE_BATCHES = 2
 
 
 def _is_safe(obj: Any) -> bool:
@@ -90,7 +92,7 @@ class _LargeArray:
     def __init__(self, name: str, array: Any, by_rows: bool) -> None:
         self.name, self._array, self._tensor = name, array, array if isinstance(array, torch.Tensor) else None
         self._version = self._version_now()
-        self._by_rows = by_rows
+        self._by_rows, self._batches = by_rows, 0
         self._saved = SavedArray(array) if self._tensor is None or array.is_cpu else None
         self._copy_on_gpu: Any = None if self._saved else array.clone()
 
@@ -100,7 +102,8 @@ class _LargeArray:
     def holds(self, rows: Any) -> bool:
         if self._version_now() != self._version:
             return False
-        if rows is not None and not self._by_rows and self._tensor is not None:
+        self._batches += rows is not None
+        if rows is not None and not self._by_rows and self._tensor is not None and self._batches > _WHOLE_BATCHES:
             return True
         rows = rows if self._by_rows else None
         if self._saved is not None:
@@ -170,5 +173,5 @@ class SampleGuard:
         """The name of something that has changed for these samples or, without any, for all. Otherwise nothing."""
         if not self._guard.holds():
             return self._guard.change()
-        rows = indices if indices is None or self._rows is None or not self._large else self._rows[indices]
+        rows = indices if indices is None or self._rows is None or not self._large else self._rows[list(indices)]
         return next((f"`{each.name}`" for each in self._large if not each.holds(rows)), "")

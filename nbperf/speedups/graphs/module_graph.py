@@ -90,7 +90,6 @@ class _Pending:
 
     def __init__(self, graph: ModuleGraph, inputs: Tensors) -> None:
         self.graph, self.inputs, self.versions = graph, inputs, list(map(autograd.version, inputs))
-        self.weight_versions = list(map(autograd.VERSION, graph.audited.weights))
         self.position = graph.audited.position()
 
 
@@ -111,7 +110,6 @@ class _Replay(torch.autograd.Function):
         _ = context.saved_tensors  # Raises torch's own error on a second pass without retain_graph.
         pending: _Pending = context.pending
         graph = pending.graph
-        graph.check_weights(pending)
         found = graph.play_backward(given) if graph.can_play(given) else graph.recompute(pending, given)
         if not modes.backward_keeps_graph():
             context.pending = None
@@ -132,8 +130,6 @@ class ModuleGraph:
         self.trace = CallTrace(within=audited.trace)
         #: For each output that the backward graph starts from, the inputs and weights that its gradient reaches.
         self._reaches: list[set[int]] = []
-        #: The memory that a plain call saves for its backward pass, once that has been asked.
-        self._saved_memory: set[int] | None = None
         self._casts = torch.get_autocast_dtype(graphs.DEVICE), torch.is_autocast_enabled(graphs.DEVICE)
         self._trains = torch.is_grad_enabled() and any(each.requires_grad for each in (*audited.weights, *call.tensors))
         self._state_before = [list(map(torch.empty_like, each)) for each in audited.state] if self._trains else []
@@ -234,22 +230,6 @@ class ModuleGraph:
             autograd.copy_all(self.audited.state, self._state_before)
             yield
 
-    def check_weights(self, pending: _Pending) -> None:
-        """Raise as autograd does, if a weight that the backward pass needs has changed since the call."""
-        weights = self.audited.weights
-        if (versions := list(map(autograd.VERSION, weights))) == pending.weight_versions:
-            return
-        if self._saved_memory is None:
-            with self._as_at_the_call(pending), torch.enable_grad(), _noting_saved() as saved:
-                Recipe().run(self._call.on(as_they_were(pending.inputs, pending.versions, self.inputs)))
-            self._saved_memory = saved
-        for weight, now, then in zip(weights, versions, pending.weight_versions, strict=True):
-            if now != then and autograd.memory_of(weight) in self._saved_memory:
-                raise RuntimeError(
-                    "one of the variables needed for gradient computation has been modified by an inplace operation: "
-                    f"a weight of shape {list(weight.shape)} is at version {now}; expected version {then} instead."
-                )
-
     def recompute(self, pending: _Pending, given: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         """Run the forward pass again as plain code, for a second derivative or for other outputs' gradients."""
         self.missed, creates = True, torch.is_grad_enabled()
@@ -265,19 +245,6 @@ class ModuleGraph:
         pairs = [(each, gradient) for each, gradient in zip(outputs, given, strict=True) if gradient is not None]
         roots, seeds = [each for each, _ in pairs], [each for _, each in pairs]
         return gradients_of(roots, [*inputs, *weights.views], seeds, create_graph=creates)
-
-
-@contextlib.contextmanager
-def _noting_saved() -> Iterator[set[int]]:
-    """Gives the memory that autograd would save. None is saved, so no backward pass can follow."""
-    memory: set[int] = set()
-
-    def note(tensor: torch.Tensor) -> None:
-        if tensor.layout == torch.strided:
-            memory.add(autograd.memory_of(tensor))
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
-        yield memory
 
 
 def as_they_were(inputs: Tensors, versions: Sequence[int], copies: Tensors) -> list[torch.Tensor]:

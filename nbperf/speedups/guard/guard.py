@@ -267,10 +267,18 @@ class Guard:
     def _visit_cached(self, path: str, function: Any) -> None:
         """What a graph has from an ``lru_cache`` has to stay there. A library's cache counts if it holds tensors."""
         held = reach.cached_values(function) if self._limits.device else []
-        data = [each for each in held if issubclass(type(each), (torch.Tensor, np.ndarray, tuple, list))]
-        if held and (autograd.tensors_in(data) or reach.is_user_function(function.__wrapped__)):
-            self._saved.add_check(lambda: set(map(id, reach.cached_values(function))).issuperset(map(id, held)), path)
-            self._queue.append((path, tuple(data), True))
+        tensors = autograd.tensors_in([each for each in held if issubclass(type(each), (torch.Tensor, tuple, list))])
+        if not (held and (tensors or reach.is_user_function(function.__wrapped__)) and function.cache_info().hits):
+            return
+
+        def holds() -> bool:
+            now = reach.cached_values(function)
+            if kept := set(map(id, now)).issuperset(map(id, held)):
+                held[:] = now  # A graph for another shape may be about to use a new one.
+            return kept
+
+        self._saved.add_check(holds, path)
+        self._queue.extend((path, each, True) for each in tensors if each.device.type == self._limits.device)
 
     def _visit_array(self, path: str, array: Any, read: bool, again: bool) -> None:
         if isinstance(array, torch.Tensor):
@@ -309,19 +317,17 @@ class Guard:
             self._users_words |= words
             self.codes[code] = names
         elif str(names.get("__name__")).partition(".")[0] in sys.stdlib_module_names:
-            return self._some(names, own & {"environ"}, "os.")
+            own = own & {"environ"}  # As `os.getenv` reads it.
         self._some(names, own, "")
         for name in own:
             if issubclass(type(names.get(name)), types.ModuleType):
                 only_its_name = name in vars(names[name]) and name not in attributes_in(code)  # As in `time.sleep`.
                 self._visit_module(name, names[name], words - {name} if only_its_name else words, by_name=True)
-        return None
 
     def _visit_settings(self, path: str, names: Mapping[str, Any]) -> None:
-        """Where the user's code computes a name, it may read any value of their class or module, or look for one."""
+        """Where the user's code computes a name, it may read any setting of their class or module, or look for one."""
         if self._users_words & _ANY_ATTRIBUTE:
-            values = (name for name, each in names.items() if not (callable(each) or type(each) is types.ModuleType))
-            self._some(names, [name for name in values if name[0] != "_"], f"{path}.")
+            self._some(names, [name for name, each in names.items() if name[0] != "_" and is_plain(each)], f"{path}.")
             self._saved.add_read(functools.partial(_count_public, names), path)
 
     def _visit_module(self, path: str, module: Any, words: set[str], by_name: bool = False, depth: int = 0) -> None:

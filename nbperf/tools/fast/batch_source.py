@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import statistics
+import weakref
 from collections.abc import Callable, Sequence
 from time import perf_counter as clock
 from typing import Any
@@ -58,7 +59,7 @@ def innermost(dataset: Any) -> Any:
 
 class BatchSource:
     def __init__(self, dataset: Any, collate: Callable[..., Any], ledger: Ledger, exact: bool) -> None:
-        self.dataset, self.collate, self._ledger, self._exact = dataset, collate, ledger, exact
+        self.dataset, self.collate, self._ledger, self.exact = dataset, collate, ledger, exact
         self.name = f"{type(innermost(dataset)).__name__}[{len(dataset)}]"
         #: Whether nothing more is to be tried.
         self.off = False
@@ -69,6 +70,9 @@ class BatchSource:
         self.pool: Pool | None = None
         #: Gives the pass that last had the workers, while it lives.
         self.owner: Callable[[], Any] = lambda: None
+        #: How many passes each of its loaders has begun, and a weak reference whose callback tells of one's end.
+        self.passes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.on_loader_gone: object = None
         self.batches = self.planned = self.batch_size = 0
         #: What starting the user's own workers has taken.
         self.startup_s = 0.0
@@ -92,13 +96,17 @@ class BatchSource:
         self._collating = loaded.collate_s / loaded.plain_s
 
     @property
+    def batch_s(self) -> float:
+        return self.sample_s * self.batch_size
+
+    @property
     def _left_s(self) -> float:
         """The loading that is still to come. Without a plan, as much as there has been."""
-        return self.sample_s * self.batch_size * max(self.planned - self.batches, self.batches)
+        return self.batch_s * max(self.planned - self.batches, self.batches)
 
     @property
     def _horizon_s(self) -> float:
-        return self.planned * (self.sample_s * self.batch_size + min(self.gaps, default=0.0))
+        return self.planned * (self.batch_s + min(self.gaps, default=0.0))
 
     @property
     def is_taken(self) -> bool:
@@ -132,7 +140,7 @@ class BatchSource:
         elif guard.obstacle:
             self.give_up(guard.obstacle)
         else:
-            self.guard, self.fetcher = guard, Fetcher(self.dataset, self.collate, guard, self._exact)
+            self.guard, self.fetcher = guard, Fetcher(self.dataset, self.collate, guard, self.exact)
             if guard.reads_unseen_files:
                 self.stop_keeping("it reads files in a way that would hide a change to them")
 
@@ -147,12 +155,11 @@ class BatchSource:
     @property
     def _worker_count(self) -> int:
         step_s = max(1e-4, min(self.gaps, default=0.0) / (_HOPED_GAIN if cuda.devices_in_use() else 1))
-        needed = math.ceil(self.sample_s * self.batch_size / step_s) + 1
+        needed = math.ceil(self.batch_s / step_s) + 1
         return max(1, min(_MOST_WORKERS, max(2, machine.cores() - 1), needed))
 
     def _worth_workers(self) -> bool:
-        batch_s = self.sample_s * self.batch_size
-        if not self._may_fork or batch_s < max(_SLOW_BATCH_S, LIKELY * min(self.gaps, default=0.0)):
+        if not self._may_fork or self.batch_s < max(_SLOW_BATCH_S, LIKELY * min(self.gaps, default=0.0)):
             return False
         cost_s = _WORKER_S * self._worker_count
         return self._left_s > _PAYBACK * cost_s and self._ledger.affords(cost_s, self._horizon_s)
@@ -278,7 +285,7 @@ class BatchSource:
             self.off, self._may_keep, self.cache = True, False, None
         elif loaded.drew and self._may_keep:
             self.stop_keeping("loading a sample draws random numbers")
-        self.off |= loaded.drew and self._exact
+        self.off |= loaded.drew and self.exact
 
     def _new_cache(self, loaded: Loaded, count: int) -> Cache:
         size, most = len(self.dataset), int(_HOST_SHARE * machine.free_host_memory())

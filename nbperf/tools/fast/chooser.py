@@ -144,16 +144,15 @@ class Chooser:
         self._is_in_doubt = self.needs_trials = True
         self._sample = None
 
-    def doubts(self, call: Call) -> bool:
-        """Whether 16 bits have to be checked again first. Until then, calls run as written."""
+    def note_call(self, call: Call) -> bool:
+        """Returns whether 16 bits have to be checked again first. Until then, calls run as written."""
         if self.recipe.dtype and not self._is_in_doubt and self._drift.is_longer(call):
             if self.recipe.compiled:  # It would take a sample of its own size alone.
                 self.release()
             self._doubt()
         return self._is_in_doubt
 
-    def look_at(self, value: Any) -> None:
-        """A live call's result."""
+    def note_result(self, value: Any) -> None:
         if self.recipe.dtype and not self._is_in_doubt and self._drift.has_offset(value):
             self._doubt()
 
@@ -172,13 +171,15 @@ class Chooser:
 
     def run_trials(self, audited: Audited, forward_s: float) -> None:
         """Those that are due. ``forward_s`` is the host's time for a forward pass."""
+        if self.recipe.scales and self.scale.has_failed:
+            self.drop_recipe("its gradients were not finite")
         if self._candidates.has_compiled:
             with self._rate.spending(), self._compiling():
                 self._candidates.load_compiled()
         if (sample := self._sample) is None or not sample.is_complete(self._rate.calls):
             return
         if self.needs_trials:
-            due = self._rate.affords(_GRAPH_COST * min(self._rate.period_s, 3 * forward_s))
+            due = self._is_in_doubt or self._rate.affords(_GRAPH_COST * min(self._rate.period_s, 3 * forward_s))
         else:
             due = not self._candidates or self._candidates.is_due(self.plain.total_s, self.now_s)
         if not due:

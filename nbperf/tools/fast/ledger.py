@@ -14,6 +14,7 @@ from nbperf.observe.loop_length import planned_passes
 from nbperf.observe.usercode import Place, frames, is_user_file, place_in
 from nbperf.observe.workload import Workload
 from nbperf.report.findings import Where
+from nbperf.speedups.data.draws import Streams
 from nbperf.tools.fast.data import Applied, Declined
 
 #: The share of a cell's time that may go into models which turn out not to gain, and that which may go into all.
@@ -75,8 +76,9 @@ class Ledger:
             self.spent_s = before + clock() - began
 
     def _stack(self) -> list[FrameType]:
+        """Without the caller's frame: holding that list, it would keep itself and the user's variables alive."""
         found = []
-        for frame in frames(sys._getframe()):
+        for frame in frames(sys._getframe(2)):
             found.append(frame)
             if frame is self._base:
                 break
@@ -85,8 +87,10 @@ class Ledger:
     def planned(self) -> tuple[int, int]:
         """How often the caller's line is to run by the user's loops, and the steps that a trainer is to make."""
         with self.spending():
-            stack = self._stack()
+            stack, streams = self._stack(), Streams()
             by_loops = planned_passes([each for each in stack if is_user_file(each.f_code.co_filename)])
+            if streams.moved():  # A sampler's `__len__` may run the sampler.
+                streams.restore()
             modules = {each.module.__name__: each for each in self._frameworks()}
             own = ((modules.get(each.f_globals.get("__name__", "")), each) for each in stack)
             steps = (framework.planned_steps(each.f_locals.get("self")) for framework, each in own if framework)

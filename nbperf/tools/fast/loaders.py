@@ -1,18 +1,14 @@
-"""The loader's door: an iterator that follows the user's sampler, and gives the batches that theirs would."""
+"""The loader's door: which passes fast serves, and for how long it holds on to their data sets."""
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
-import multiprocessing
-import statistics
 import weakref
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Hashable
 from time import perf_counter as clock
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
@@ -20,29 +16,35 @@ from torch.utils.data import DataLoader
 from nbperf._compat import loading
 from nbperf._compat.dynamo import untraced
 from nbperf._compat.patching import Patches
-from nbperf.errors import describe
 from nbperf.observe import loaders
-from nbperf.speedups.data.fetch import Loaded
-from nbperf.speedups.data.pool import Pool
-from nbperf.tools.fast.batch_source import RECEIVING_S, WORKERS, BatchSource, Unfinished, innermost
+from nbperf.tools.fast.batch_source import BatchSource, innermost
 from nbperf.tools.fast.ledger import LOADERS, Ledger
+from nbperf.tools.fast.loader_pass import LoaderPass
 
-#: Their order is settled by the first batch, so they can be asked ahead.
-_SETTLED = (
-    data.SequentialSampler,
-    data.RandomSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-    data.DistributedSampler,
-)
 _MOST_SOURCES = 8
-#: Workers that fast has added are judged after this many batches.
-_JUDGED_BATCHES = 24
+#: So many of the latest data sets stay without a loader, since one may be built for each pass.
+_MOST_WITHOUT_LOADER = 2
+
+
+def _has_length(dataset: Any) -> bool:
+    try:
+        return len(dataset) > 0
+    except Exception:  # With a sampler, the loader itself never asks.
+        return False
+
+
+def _is_meant_to_repeat(loader: DataLoader[Any]) -> bool:
+    """Whether a pass's draws are to be those of another: an evaluation just after a seed, or seeded workers."""
+    if loader.generator is not None and loader.num_workers:
+        return True
+    if torch.is_grad_enabled() and type(loader.sampler) is not data.SequentialSampler:
+        return False
+    return torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(torch.initial_seed()).get_state())
 
 
 def _fits(loader: DataLoader[Any], exact: bool) -> bool:
     dataset = loader.dataset
-    if loader.batch_sampler is None or isinstance(dataset, data.IterableDataset) or not isinstance(dataset, Sized):
+    if loader.batch_sampler is None or isinstance(dataset, data.IterableDataset) or not _has_length(dataset):
         return False
     if loading.makes_its_own_iterator(loader) or hasattr(type(innermost(dataset)), "__getitems__"):
         return False
@@ -53,167 +55,12 @@ def _fits(loader: DataLoader[Any], exact: bool) -> bool:
     return usual and not lasts and loaders.start_method(loader) == "fork"
 
 
-class _Pass:
-    """Once its source is off, as after the cell, it loads as the loader itself would."""
-
-    def __init__(self, loader: DataLoader[Any], source: BatchSource, ledger: Ledger, exact: bool, seeded: bool) -> None:
-        began, spent = clock(), ledger.spent_s
-        self._loader, self._source, self._ledger, self._exact = loader, source, ledger, exact
-        self._batches: Iterator[Sequence[int]] = iter(loader.batch_sampler)  # type: ignore[arg-type]
-        self._generator = torch.Generator().set_state((loader.generator or torch.default_generator).get_state())
-        seed = loading.draw_base_seed(loader.generator if seeded else self._generator)
-        self._random = np.random.default_rng([seed, source.batches])
-        self._own_workers, self._pins = loader.num_workers, loader.pin_memory and torch.cuda.is_available()
-        self._pool: Pool | None = None
-        self._periods: list[float] = []
-        self._ahead: collections.deque[Sequence[int]] = collections.deque()
-        self._handed_out: float | None = None
-        self._left_at = self._before_s = 0.0
-        self.finished = self._starts_workers = False
-        if self._own_workers and source.guard is not None and not source.has_almost_all:
-            self._use_workers(self._own_workers, prefetch_factor=loader.prefetch_factor)
-        elif self._own_workers:  # Those would have asked the sampler by now.
-            source.close_pool()
-            self._ahead += itertools.islice(self._batches, self._own_workers * (loader.prefetch_factor or 1))
-        self._opening_s = clock() - began - (ledger.spent_s - spent)
-
-    def __iter__(self) -> _Pass:
-        return self
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    @property
-    def has_workers(self) -> bool:
-        return self._pool is not None
-
-    def _use_workers(self, count: int, **options: Any) -> None:
-        source = self._source
-        assert source.fetcher is not None
-        if source.pool is not None and (source.pool.count != count or (self._exact and self._own_workers)):
-            source.close_pool()
-        elif source.pool is not None or not self._own_workers:
-            self._ledger.apply("lasting workers" if self._own_workers else WORKERS, source.name)
-        self._starts_workers = source.pool is None
-        self._pool = source.pool = source.pool or Pool(source.fetcher, count, self._generator, self._pins, **options)
-        self._pool.start(self._batches, stop_early=source.keeps)
-        source.owner = weakref.ref(self)
-
-    def _leave_workers(self, *unserved: Sequence[int]) -> None:
-        assert self._pool is not None
-        self._ahead, self._pool = collections.deque([*unserved, *self._pool.ordered]), None
-
-    def _may_add_workers(self) -> bool:
-        batches = self._loader.batch_sampler
-        settled = type(batches) is data.BatchSampler and type(batches.sampler) in _SETTLED
-        forks = loaders.start_method(self._loader) == "fork" and not multiprocessing.current_process().daemon
-        return settled and forks and not self._ahead and not self._source.off and not self._source.is_taken
-
-    def _receive(self, pool: Pool) -> tuple[Sequence[int], Loaded | None]:
-        """Without a batch, it has to be loaded here."""
-        source, indices = self._source, pool.ordered[0]
-        if self._own_workers:
-            return indices, pool.receive()
-        source.check(indices)
-        if source.pool is not pool:
-            return pool.ordered.popleft(), None
-        try:
-            loaded = pool.receive()
-        except Exception as error:
-            source.stop_forking(f"a worker failed ({describe(error, 120)})")
-            return indices, None
-        if loaded.effect or (loaded.drew and self._exact):
-            source.stop_forking(f"loading a sample {loaded.effect or 'draws random numbers'}")
-            return indices, None
-        return indices, loaded
-
-    def _next(self) -> tuple[Sequence[int], Any]:
-        source = self._source
-        if self._pool is not None and source.pool is not self._pool:
-            self._leave_workers()
-        if not self._own_workers and self._pool is None:
-            if source.worth_a_guard():
-                source.build_guard(0)
-            if (count := source.workers_to_start()) and self._may_add_workers():
-                with self._ledger.spending():
-                    self._use_workers(count)
-        loaded = None
-        if self._pool is not None:
-            if not self._pool.ordered:
-                raise StopIteration
-            indices, loaded = self._receive(self._pool)
-            if loaded is None:
-                self._leave_workers()
-        else:
-            self._ahead += itertools.islice(self._batches, 1 if self._own_workers else not self._ahead)
-            if not self._ahead:
-                raise StopIteration
-            indices = self._ahead.popleft()
-        source.batch_size = max(source.batch_size, len(indices))
-        try:
-            if loaded is not None:
-                return indices, source.accept(indices, loaded, self._random)
-            return indices, source.load(indices, self._random, checks=not self._own_workers)
-        except Unfinished as error:
-            source.give_up(f"transforming a whole batch failed ({error})")
-        return indices, source.load_plainly(indices)
-
-    @untraced
-    def __next__(self) -> Any:
-        source, ledger = self._source, self._ledger
-        began, spent, gap_s = clock(), ledger.spent_s, None
-        if self._handed_out is not None:
-            gap_s = ledger.plain_clock() - self._handed_out
-            source.gaps.append(max(0.0, began - self._left_at))
-        if source.batches == 1 and not source.off:
-            source.planned = max(
-                *ledger.planned(), len(self._loader) if isinstance(self._loader.batch_sampler, Sized) else 0
-            )
-        was_plain = self._pool is None and not (source.keeps or source.slices)
-        try:
-            indices, batch = self._next()
-        except StopIteration:
-            self.finished = True
-            raise
-        batch = loading.pinned(batch) if self._pins else batch
-        source.batches += 1
-        if self._own_workers or not was_plain:
-            self._account(len(indices), clock() - began - (ledger.spent_s - spent), gap_s)
-        self._handed_out, self._left_at = ledger.plain_clock(), clock()
-        return batch
-
-    def _account(self, count: int, seconds: float, gap_s: float | None) -> None:
-        """``gap_s`` is what the loop as written would have taken since the last batch, or ``None`` before the first."""
-        source, workers = self._source, self._own_workers
-        plain_s = whole_s = source.sample_s * count
-        if gap_s is None:
-            seconds += self._opening_s
-            self._ledger.spared_workers |= bool(
-                workers and not (self._starts_workers or self._loader.persistent_workers)
-            )
-            if workers and self._pool is not None and self._starts_workers and not source.startup_s:
-                source.startup_s = seconds
-            plain_s = max(plain_s, source.startup_s) if workers else plain_s
-        elif workers:
-            plain_s = max(RECEIVING_S, plain_s / workers - gap_s)
-        self._ledger.saved_s[LOADERS] += plain_s - seconds
-        if self._pool is None:
-            source.judge_cache(
-                seconds, max(1e-9, whole_s / (workers or 1) + source.startup_s * count / len(source.dataset))
-            )
-        elif not workers and len(self._periods) < _JUDGED_BATCHES and gap_s is not None:
-            self._periods.append(seconds + source.gaps[-1])
-            if len(self._periods) == 1:
-                self._before_s = whole_s + statistics.median(source.gaps)
-            elif len(self._periods) == _JUDGED_BATCHES and statistics.median(self._periods) > self._before_s:
-                source.stop_forking("the loop was no faster with them")
-
-
 class LoaderDoor:
     def __init__(self, ledger: Ledger, exact: bool, is_open: Callable[[], bool]) -> None:
         self._ledger, self._exact, self._is_open = ledger, exact, is_open
         #: By data set and collate function, since a loader may be built anew for each pass. The latest is last.
-        self._sources: dict[tuple[int, int], BatchSource] = {}
+        self._sources: dict[Hashable, BatchSource] = {}
+        self._numbers = itertools.count()
         self._seeded: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
     def install(self, patches: Patches) -> None:
@@ -226,7 +73,7 @@ class LoaderDoor:
                     return original(loader)
                 seeded = not (loader.persistent_workers and loader in self._seeded)  # Those are seeded only once.
                 self._seeded.add(loader)
-                return _Pass(loader, source, self._ledger, self._exact, seeded)
+                return LoaderPass(loader, source, self._ledger, seeded, next(self._numbers))
 
             return iterate
 
@@ -234,13 +81,20 @@ class LoaderDoor:
 
     def _source(self, loader: DataLoader[Any]) -> BatchSource | None:
         """The one that is to serve this pass, if any is."""
-        if not _fits(loader, self._exact):
+        exact = self._exact or _is_meant_to_repeat(loader)
+        if not _fits(loader, exact):
             return None
-        key = id(loader.dataset), id(loader.collate_fn)
-        known = self._sources.pop(key) if key in self._sources else None
-        source = self._sources[key] = known or BatchSource(loader.dataset, loader.collate_fn, self._ledger, self._exact)
+        key = id(loader.dataset), id(loader.collate_fn), exact
+        if (known := self._sources.pop(key, None)) is None:
+            for old in list(self._sources)[:-_MOST_WITHOUT_LOADER]:
+                self._drop_if_unused(old)
+        source = self._sources[key] = known or BatchSource(loader.dataset, loader.collate_fn, self._ledger, exact)
+        # A loader that makes several passes is not built anew for each, so its data set is likely to go with it.
+        passes = source.passes[loader] = source.passes.get(loader, 0) + 1
+        if passes == 2:
+            source.on_loader_gone = weakref.ref(loader, lambda _: self._drop_if_unused(key))
         # The user's workers see the tensors as they were when the pass began.
-        source.slices &= not (self._exact and loader.num_workers)
+        source.slices &= not (exact and loader.num_workers)
         if len(self._sources) > _MOST_SOURCES:
             self._close(self._sources.pop(next(iter(self._sources))))
         if source.is_taken:
@@ -254,21 +108,28 @@ class LoaderDoor:
             source.build_guard(loader.num_workers)
         return None if source.off or (loader.num_workers and not (source.guard or source.slices)) else source
 
+    def _drop_if_unused(self, key: Hashable) -> None:
+        """A fold's data set must not outlive its loaders."""
+        if key in self._sources and not list(self._sources[key].passes) and self._is_open():
+            self._close(self._sources.pop(key))
+
     @staticmethod
     def _close(source: BatchSource) -> None:
         source.off = True
+        if source.is_taken:
+            source.owner().take_over_workers()
         source.release()
 
     @property
     def holds_memory(self) -> bool:
-        return any(source.cache is not None for source in self._sources.values())
+        return any(source.cache is not None for source in list(self._sources.values()))
 
     @property
     def holds_gpu_memory(self) -> bool:
-        return any(source.keeps_on_gpu for source in self._sources.values())
+        return any(source.keeps_on_gpu for source in list(self._sources.values()))
 
     def yield_memory(self, *, only_on_gpu: bool) -> None:
-        for source in self._sources.values():
+        for source in list(self._sources.values()):
             if source.keeps_on_gpu if only_on_gpu else source.cache is not None:
                 source.stop_keeping("memory ran short")
 

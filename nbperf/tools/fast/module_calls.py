@@ -89,7 +89,7 @@ class ModuleCalls:
             graph = None
         if self._audit.result is None:
             return self._watch(call, args, kwargs)
-        is_in_doubt = self.chooser.doubts(call)
+        is_in_doubt = self.chooser.note_call(call)
         sample = self.chooser.new_sample(call) or (self._padder.new_sample(call) if self.chooser.has_graphs else None)
         if is_in_doubt:
             value = call.function(call.module, *args, **kwargs)
@@ -98,7 +98,7 @@ class ModuleCalls:
             value = graph(call)
         else:
             value = self._run_with_fallback(graph, call, args, kwargs)
-        self.chooser.look_at(value)
+        self.chooser.note_result(value)
         return value if sample is None else sample.watch(value)
 
     def _fail(self, error: BaseException) -> None:

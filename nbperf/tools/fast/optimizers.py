@@ -42,7 +42,7 @@ class _Group:
         try:
             if not self._quick(self._name, lists, options):
                 return False
-        except RuntimeError as error:  # Kernels and recordings check their arguments before they change any.
+        except (RuntimeError, TypeError) as error:  # Kernels check their arguments before they change any.
             self._give_up(f"torch refused it ({describe(error, 120)})")
             return False
         self._ledger.saved_s[OPTIMIZERS] += self._plain_s - (seconds := clock() - began)

@@ -192,7 +192,8 @@ class Trials:
 
         expected = reference()
         for what in ("outputs", "gradients", "buffers"):
-            with_rounding = (expected.distance(what, rounded()) for _ in range(1))
+            is_index = what == "outputs" and not any(each.is_floating_point() for each in expected.outputs)
+            with_rounding = (expected.distance(what, rounded()) for _ in range(not is_index))
             result = agreement.check(what, expected.distance(what, other), precision, with_rounding)
             if result.error is None:
                 return f"its {what} were not finite, or not of the same kind"

@@ -1,15 +1,18 @@
 """Cells that tempt a cache or a worker into other batches than the loader's own."""
 
 import multiprocessing
+import os
 import random
+import signal
 import threading
 
 import pytest
 import torch
 
 from nbperf.hardware import machine
-from nbperf.speedups.data import finishing
+from nbperf.speedups.data import finishing, sample_guard
 from nbperf.speedups.data.fetch import Fetcher
+from nbperf.tools.fast import loader_pass
 
 CACHE, WORKERS = "sample cache", "loader workers"
 
@@ -52,6 +55,9 @@ KEPT = {
     "an array's row changed through the batch": ("data.x = data.x.numpy().copy()\n" + item("time.sleep(0.0002)", "return torch.from_numpy(self.x[i]), self.x[i, :2]") + LISTING, "pass", "if epoch == 3: batch[0][0].mul_(2); batch[1][1][:] = 9"),
     "a label changed through the batch": ("data.y = [{'n': torch.zeros(1)} for _ in range(68)]\n" + item("time.sleep(0.0002)", "return self.y[i]") + LISTING, "pass", "if epoch == 3: batch[0]['n'] = torch.ones(1)"),
     "a new generator with a seed": (item("return self.x[i] + np.random.default_rng(i).normal() + random.Random(i).random()"), "pass", "pass"),
+    "a sampler without a length": ("class Some(torch.utils.data.Sampler):\n    def __iter__(self): return iter(range(60))\nloader = DataLoader(data, 8, sampler=Some())", "pass", "pass"),
+    "a sampler whose length draws": ("class Some:\n    def __iter__(self): return iter(np.random.permutation(64).reshape(8, 8).tolist())\n    def __len__(self): return len(list(iter(self)))\nloader = DataLoader(data, batch_sampler=Some())", "pass", "pass"),
+    "a sampler that changes the data set": ("class Some:\n    def __iter__(self):\n        data.scale = 1 + epoch // 3\n        return iter(np.arange(68).reshape(17, 4).tolist())\ndata.scale = 1\n" + item("return self.x[i] * self.scale") + "loader = DataLoader(data, batch_sampler=Some(), num_workers=2)", "pass", "pass"),
     "the default dtype": (item("return torch.tensor(0.1)"), "torch.set_default_dtype(torch.float64 if epoch == 4 else torch.float32)", "pass"),
     "samples that get gradients late": ("", "data.x.requires_grad_(epoch == 5)", "print(batch[0].requires_grad)"),
     "the user's workers": (item("return self.x[i] * self.scale") + "loader = DataLoader(data, 8, True, num_workers=2)", "data.scale = 1 + epoch // 3", "data.scale = 1 + epoch // 3"),
@@ -68,6 +74,7 @@ DECLINED = {
     "a draw in the user's workers": (item("return self.x[i] + torch.rand(1)") + "loader = DataLoader(data, 8, True, num_workers=2)", "draws random"),
     "a counter": ("data.n = 0\n" + item("self.n += 1", "return self.x[i] * self.n"), "changes `dataset.n`"),
     "a counter in the user's workers": ("data.n = 0\n" + item("self.n += 1", "return self.x[i] * self.n") + "loader = DataLoader(data, 8, True, num_workers=2)", "changes `dataset.n`"),
+    "a large tensor changed through NumPy in workers": ("table, order = torch.ones(68, 5000), list(range(68))\n" + item("row = table[order[i]].numpy()", "row *= 0.5", "return row") + "loader = DataLoader(data, 8, num_workers=2)", "changes `table`"),
     "a rare print": (item("if i == 40: print('odd')", "return self.x[i]"), "`print`"),
     "a clock": (item("return self.x[i] * (time.time() > 0)"), "time.time"),
     "the gradient mode": (item("return self.x[i] * torch.is_grad_enabled()"), "`is_grad_enabled`"),
@@ -128,7 +135,9 @@ def test_an_error_in_a_sample_is_the_users_own(twins):
 
 def test_an_iterator_goes_on_after_the_cell(twins, notebook):
     twins("loader = DataLoader(data, 8, num_workers=2)", "batches = iter(loader); next(batches)")
+    assert multiprocessing.active_children()
     assert torch.equal(torch.cat([x for x, _ in notebook["batches"]]), notebook["data"].x[8:])
+    assert not multiprocessing.active_children()
 
 
 def test_samples_that_do_not_fit_come_from_workers_that_follow_the_data_set(twins, monkeypatch):
@@ -151,6 +160,84 @@ def test_random_samples_come_from_workers_in_the_samplers_order(twins, notebook,
     assert [(order, scales) for order, _, scales in fast] == [(order, scales) for order, _, scales in plain]
     assert len({draw for _, draws, _ in fast for draw in draws}) == 5 * 68
     assert name in {each.name for each in notebook["report"].applied} and not multiprocessing.active_children()
+
+
+NOISY = item("return self.x[i] + torch.randn(16)")
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "def no(self): raise NotImplementedError\nPoints.__len__ = no\nloader = DataLoader(data, 8, sampler=range(68))",
+        LARGE + "loader = DataLoader(Subset(data, range(64)), batch_sampler=[(1, 2), (3, 4)], num_workers=2)",
+    ],
+    ids=["a data set without a length", "batches as tuples"],
+)
+def test_what_the_loader_takes_is_taken(twins, before):
+    twins(before, cell())
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_evaluation_after_a_seed_repeats(twins, workers):
+    twins(NOISY + f"loader = DataLoader(data, 8, num_workers={workers})", cell("torch.manual_seed(1)"), exact=False)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_two_loaders_with_one_seed_share_their_draws_only_as_ever(twins, workers):
+    pair = f"[DataLoader(Subset(data, range(68)), 8, True, num_workers={workers}, generator=torch.Generator()) for _ in 'ab']"
+    loop = "for epoch in range(3): seen += [torch.equal(a, b) for a, b in zip(*pair)]"
+    assert twins.outcome("%%fast -q\n", f"{NOISY}pair = {pair}", loop)[0][-1] == [bool(workers)] * 27
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_workers_outlast_an_interrupt_that_the_cell_catches(twins, notebook, workers):
+    def interrupt():
+        for child in multiprocessing.active_children():
+            os.kill(child.pid, signal.SIGINT)
+            child.join(0.1)
+
+    notebook.shell.user_ns["interrupt"] = interrupt
+    loop = "for epoch in range(3): seen.append(len(torch.cat(list(loader)))); interrupt()"
+    found = twins.outcome("%%fast -q -o report\n", NOISY + f"loader = DataLoader(data, 8, num_workers={workers})", loop)
+    assert found[0][-1] == [68] * 3 and "failed" not in str(notebook["report"])
+
+
+@pytest.mark.parametrize("fault", ["lambda: 0", "time.sleep(60 * (os.getpid() != own))"], ids=["no pickle", "a hang"])
+def test_added_workers_that_fail_lose_no_batch(twins, notebook, monkeypatch, fault):
+    monkeypatch.setattr(loader_pass, "_PATIENCE_S", 0.5)
+    monkeypatch.setattr(loader_pass, "_PATIENCE_BATCHES", 0)
+    monkeypatch.setattr(sample_guard, "_is_safe", lambda obj: True)
+    before = NOISY + f"own = os.getpid(); loader = DataLoader(data, 8, collate_fn=lambda rows: (len(rows), {fault}))"
+    assert sum(twins.outcome("%%fast -q -o report\n", before, "seen += [size for size, _ in loader]")[0][-1]) == 68
+    assert "a worker failed" in notebook["report"].declined[-1].reason and not multiprocessing.active_children()
+
+
+def test_batches_from_added_workers_are_not_in_shared_memory(twins, notebook):
+    assert not any(twins.outcome("%%fast -q -o report\n", NOISY, "seen += [x.is_shared() for x in loader]")[0][-1])
+    assert WORKERS in {each.name for each in notebook["report"].applied}
+
+
+@pytest.mark.parametrize(("passes", "most"), [(1, 3), (2, 0)])
+def test_a_folds_data_set_goes_with_its_loader(twins, passes, most):
+    loop = f"""
+    for fold in range(6):
+        loader = DataLoader(Points(), 8); folds.append(weakref.ref(loader.dataset))
+        for _ in range({passes}): list(loader)
+    del loader; seen.append(sum(each() is not None for each in folds))
+    """
+    assert twins.outcome("%%fast -q\n", "folds = []", loop)[0][-1][0] <= most
+
+
+def test_a_data_set_that_is_slower_to_check_than_to_load_is_left_alone(twins, monkeypatch):
+    monkeypatch.setattr("nbperf.speedups.data.fetch._QUICK_CHECK_S", 0)
+    monkeypatch.setattr("nbperf.speedups.data.fetch._CHECK_SHARE", 0)
+    result = twins("", cell())
+    assert "checking it for changes" in result.reasons and CACHE not in result.names
+
+
+def test_batches_that_another_thread_takes_are_loaded_as_written(twins):
+    loop = "for _ in range(3): seen += ThreadPoolExecutor(1).submit(list, iter(loader)).result()"
+    assert "another thread" in twins("from concurrent.futures import ThreadPoolExecutor", loop).reasons
 
 
 IMAGES = """

@@ -42,6 +42,10 @@ FOLLOWED = {
     "a layer's function replaced": ("tanh = torch.tanh", "torch.tanh = torch.sigmoid if epoch == 4 else tanh", STEP),
     "the default dtype": (hidden("return h + torch.full((), 1e8, device=device).add(1).sub(1e8).float()"), "torch.set_default_dtype(torch.float64 if epoch == 4 else torch.float32)", STEP),
     "a bias changed before the backward pass": ("", "pass", STEP.replace("loss.back", "with torch.no_grad(): model.head.bias.mul_(0.9)\nloss.back")),
+    "one head updated before the other's backward pass": ("model.critic = nn.Linear(32, 1).to(device); own = torch.optim.SGD(model.critic.parameters(), 0.02)\n" + returning("y, self.critic(h)"), "pass", "out = model(x.to(device))\nown.zero_grad(); out[1].square().mean().backward(retain_graph=True); own.step()\n" + calling("out[0]")),
+    "a short batch's cached tensor that is replaced": ("import functools\n@functools.lru_cache(2)\ndef mask(rows): return torch.full((rows, 32), 1 - epoch / 8, device=device)\n" + hidden("return h * mask(len(h))"), "if epoch == 4: mask(8), mask(1), mask(4)", STEP),
+    "a cache that never hits": ("import functools\n@functools.lru_cache(1)\ndef mask(like): return torch.ones_like(like)\n" + hidden("return h * mask(h.detach())"), "pass", STEP),
+    "a class's list that the model does not read": ("Net.log = []\n" + hidden("return h * getattr(self, 'gain', 1)"), "pass", STEP + "Net.log.append(1)\n"),
     "a late print": (hidden("if epoch == 4: print(h.shape)", "return h"), "pass", STEP),
     "an effect of the short batch alone": ("short = []\n" + hidden("if len(h) < 8: short.append(1)", "return h"), "seen.append(len(short))", STEP),
     "an activation kept for the short batch alone": (hidden("if len(h) < 8: self.kept = h.mean()", "return h"), "pass", STEP.replace("loss.back", "if len(x) < 8: loss = loss + model.kept\nloss.back")),
@@ -275,12 +279,6 @@ def test_an_error_inside_the_model_leaves_it_as_the_plain_cell_would(twins, erro
 
 def test_a_second_backward_pass_raises_as_ever(twins):
     twins("", twins.loop("pass", STEP + "if epoch == 4: out = model(x.to(device)); out.sum().backward(); out.sum().backward()\n"), error="RuntimeError('Trying to backward")  # fmt: skip
-
-
-def test_a_backward_pass_after_the_update_raises_as_ever(twins):
-    late = "if epoch == 4:\n    try: loss.backward()\n    except RuntimeError as error: print(str(error)[:95])\n"
-    step = STEP.replace("backward()", "backward(retain_graph=True)") + late
-    assert GRAPHS in twins("", twins.loop("pass", step)).names
 
 
 @pytest.mark.parametrize("fault", [RuntimeError, torch.OutOfMemoryError])

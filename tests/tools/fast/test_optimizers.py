@@ -37,6 +37,10 @@ def test_one_cycle_changes_the_rate_and_the_momentum_in_every_step(twins, optimi
     )
 
 
+def test_a_rate_that_is_an_array(twins):
+    twins("opt = torch.optim.Adam(model.parameters())", twins.loop("opt.param_groups[0]['lr'] = np.array(0.01)"))
+
+
 def test_weights_whose_steps_differ_in_number(twins):
     step = twins.step.replace("opt.step", "if len(seen) % 4 == 0: model.head.bias.grad = None\nopt.step")
     assert (
