@@ -43,6 +43,10 @@ def stop_workers(loader: DataLoader[Any], *, at_once: bool = False) -> None:
     iterator: Any = vars(loader).get("_iterator")
     if iterator is not None:
         vars(loader)["_iterator"] = None
+        if at_once and hasattr(iterator, "_pin_memory_thread"):  # It would wait for the rest of a batch for ever.
+            iterator._pin_memory_thread_done_event.set()
+            iterator._worker_result_queue.put((None, None))
+            iterator._pin_memory_thread.join()
         for worker in iterator._workers if at_once else ():
             worker.terminate()
         iterator._shutdown_workers()

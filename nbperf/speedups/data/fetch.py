@@ -125,7 +125,7 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
         self._dataset, self._collate, self._guard, self._exact = dataset, collate, guard, exact
         self._can_stop = collate is default_collate and "torchvision.transforms" in sys.modules
         self._skipped_s: float | None = None
-        self._has_repeated, self._slow_checks = False, 0
+        self._has_repeated, self._slow_checks, self._longest_s = False, 0, 0.0
 
     def __getitem__(self, request: tuple[Sequence[int], bool]) -> Loaded:
         indices, stop_early = request
@@ -168,7 +168,8 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
             began = time.perf_counter()
             if changed := self._guard.change(indices):
                 loaded.effect = f"changes {changed}"
-            is_slow = time.perf_counter() - began > max(_QUICK_CHECK_S, _CHECK_SHARE * loaded.plain_s)
+            self._longest_s = max(self._longest_s, loaded.plain_s)  # Later loads are only of what the cache lacks.
+            is_slow = time.perf_counter() - began > max(_QUICK_CHECK_S, _CHECK_SHARE * self._longest_s)
             self._slow_checks = (self._slow_checks + 1) * is_slow
         if self._slow_checks == _MOST_SLOW_CHECKS:
             loaded.effect = "takes hardly longer than checking it for changes"

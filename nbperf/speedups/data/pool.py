@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import pickle
 import signal
 import warnings
@@ -13,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from nbperf._compat import autograd, cuda, loading
+from nbperf._compat.interrupts import deferred
 from nbperf.speedups.data.fetch import Fetcher, Loaded
 
 Request = tuple[Sequence[int], bool]
@@ -56,7 +58,7 @@ class Pool:
         self.count, self._is_added = count, "timeout" in options
         #: The batches that have been ordered, and not yet received.
         self.ordered: collections.deque[Sequence[int]] = collections.deque()
-        self._requests, self._has_failed = _Requests(), False
+        self._requests, self._hangs = _Requests(), False
         self._batches: Iterator[Loaded] = iter(())
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -82,15 +84,25 @@ class Pool:
 
         self.ordered = collections.deque()
         self._requests.source = requests(self.ordered)
-        with warnings.catch_warnings():
+        # Workers of an iterator that is only half built could not be stopped.
+        with (
+            warnings.catch_warnings(),
+            contextlib.nullcontext() if loading.has_live_workers(self._loader) else deferred(),
+        ):
             warnings.simplefilter("ignore")
             self._batches = iter(self._loader)
 
     def receive(self) -> Loaded:
         """The first of ``ordered``."""
-        self.ordered.popleft()
-        self._has_failed = self._is_added
-        loaded, self._has_failed = next(self._batches), False
+        indices = self.ordered.popleft()
+        try:
+            loaded = next(self._batches)
+        except KeyboardInterrupt:
+            self.ordered.appendleft(indices)
+            raise
+        except RuntimeError as error:
+            self._hangs = "timed out" in str(error)
+            raise
         for each in autograd.tensors_in(loaded.batch) if self._is_added else ():
             if each.is_cpu and each.layout == torch.strided and each.is_shared():
                 each.data = each.detach().clone()  # In shared memory, each that the loop keeps would hold a file open.
@@ -98,4 +110,4 @@ class Pool:
 
     def close(self) -> None:
         self._batches = self._requests.source = iter(())
-        loading.stop_workers(self._loader, at_once=self._has_failed)
+        loading.stop_workers(self._loader, at_once=self._hangs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import weakref
@@ -37,7 +38,7 @@ def _is_meant_to_repeat(loader: DataLoader[Any]) -> bool:
     """Whether a pass's draws are to be those of another: an evaluation just after a seed, or seeded workers."""
     if loader.generator is not None and loader.num_workers:
         return True
-    if torch.is_grad_enabled() and type(loader.sampler) is not data.SequentialSampler:
+    if loader.persistent_workers or (torch.is_grad_enabled() and type(loader.sampler) is not data.SequentialSampler):
         return False
     return torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(torch.initial_seed()).get_state())
 
@@ -60,6 +61,8 @@ class LoaderDoor:
         self._ledger, self._exact, self._is_open = ledger, exact, is_open
         #: By data set and collate function, since a loader may be built anew for each pass. The latest is last.
         self._sources: dict[Hashable, BatchSource] = {}
+        #: The data sets that were let go, while they live. One that comes back stays.
+        self._dropped: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._seeded: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
@@ -110,7 +113,10 @@ class LoaderDoor:
 
     def _drop_if_unused(self, key: Hashable) -> None:
         """A fold's data set must not outlive its loaders."""
-        if key in self._sources and not list(self._sources[key].passes) and self._is_open():
+        source = self._sources.get(key)
+        if source is not None and not list(source.passes) and key not in self._dropped and self._is_open():
+            with contextlib.suppress(TypeError):  # A list has no weak reference.
+                self._dropped[key] = source.dataset
             self._close(self._sources.pop(key))
 
     @staticmethod

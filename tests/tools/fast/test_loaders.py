@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch
 from nbperf.hardware import machine
 from nbperf.speedups.data import finishing, sample_guard
 from nbperf.speedups.data.fetch import Fetcher
+from nbperf.speedups.data.pool import Pool
 from nbperf.tools.fast import loader_pass
 
 CACHE, WORKERS = "sample cache", "loader workers"
@@ -226,6 +228,26 @@ def test_a_folds_data_set_goes_with_its_loader(twins, passes, most):
     del loader; seen.append(sum(each() is not None for each in folds))
     """
     assert twins.outcome("%%fast -q\n", "folds = []", loop)[0][-1][0] <= most
+
+
+def test_several_data_sets_with_a_new_loader_for_each_pass_are_kept(twins):
+    loop = "for epoch in range(4):\n    for part in parts: seen += DataLoader(part, 4, True)"
+    assert len(twins("parts = [Subset(data, range(30 + i)) for i in range(4)]", loop).applied) == 4
+
+
+def test_a_seed_does_not_cost_persistent_workers_their_cache(twins):
+    before = "loader = DataLoader(data, 8, num_workers=2, persistent_workers=True); torch.manual_seed(0)"
+    assert CACHE in twins(before, cell() + "\ndel loader", exact=False).names
+
+
+def test_an_interrupt_while_waiting_for_a_worker_loses_no_batch(twins, monkeypatch):
+    def start(self, *args, original=Pool.start, **options):
+        original(self, *args, **options)
+        self._batches = mock.MagicMock(**{"__next__.side_effect": [next(self._batches), KeyboardInterrupt]})
+
+    monkeypatch.setattr(Pool, "start", start)
+    loop = "batches = iter(loader)\ntry:\n    for batch in batches: seen.append(batch)\nexcept KeyboardInterrupt: seen += batches"
+    twins("loader = DataLoader(data, 8, num_workers=2)", loop)
 
 
 def test_a_data_set_that_is_slower_to_check_than_to_load_is_left_alone(twins, monkeypatch):
