@@ -13,9 +13,9 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from nbperf._compat import cuda, dynamo
-from nbperf.observe.reach import reach
+from nbperf.observe.reach import is_user_function, reach
 from nbperf.observe.steps import StepKind
-from nbperf.observe.usercode import frames, is_user_file, names_in
+from nbperf.observe.usercode import frames, names_in
 from nbperf.observe.workload import Workload
 
 _CLOSED = (nn.Module, torch.optim.Optimizer, Dataset, DataLoader, type)
@@ -61,7 +61,7 @@ class Discovery:
             kind = type(obj)
             if issubclass(kind, nn.Module):
                 self._variables[id(obj)] = weakref.ref(obj), re.sub(r"\._modules\['(\w+)'\]", r".\1", path)
-            elif kind is types.FunctionType and is_user_file(obj.__code__.co_filename):
+            elif is_user_function(obj):
                 self.functions[path] = obj
                 words |= names_in(obj.__code__)
             has_optimizer |= issubclass(kind, torch.optim.Optimizer)

@@ -18,7 +18,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -103,7 +103,7 @@ def is_user_module(obj: object) -> bool:
     return issubclass(type(obj), types.ModuleType) and is_user_file(vars(obj).get("__file__") or "<frozen")
 
 
-def is_user_function(obj: object) -> bool:
+def is_user_function(obj: object) -> TypeGuard[types.FunctionType]:
     return type(obj) is types.FunctionType and is_user_file(obj.__code__.co_filename)
 
 

@@ -13,7 +13,6 @@ import shutil
 import sys
 import tempfile
 import threading
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,8 +23,8 @@ from nbperf._compat.interrupts import deferred, not_swallowed
 from nbperf._compat.patching import Patches
 from nbperf.observe import loaders
 from nbperf.observe.frameworks import Frameworks, Suspender, no_frameworks
-from nbperf.observe.reach import reach
-from nbperf.observe.usercode import is_user_file, names_in
+from nbperf.observe.reach import is_user_function, reach
+from nbperf.observe.usercode import names_in
 from nbperf.observe.workload import Workload
 from nbperf.sandbox import audit_hook, open_files
 from nbperf.sandbox.blocked import Blocked
@@ -57,7 +56,7 @@ class Sandbox(Suspender):
         words, reached = set(self._workload.names), set()
         for _, obj, _ in reach(self._workload.roots(), self._workload.names):
             reached.add(id(obj))
-            if type(obj) is types.FunctionType and is_user_file(obj.__code__.co_filename):
+            if is_user_function(obj):
                 words |= names_in(obj.__code__)
         with deferred(), contextlib.ExitStack() as exits:
             self._scratch, self._folder = tempfile.mkdtemp(prefix="nbperf-trial-", dir=self._scratch_in), os.getcwd()

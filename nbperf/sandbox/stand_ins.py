@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 from nbperf._compat import autograd
 from nbperf._compat.dynamo import untraced
 from nbperf.observe import reach
-from nbperf.observe.usercode import is_user_class, is_user_file, names_in
+from nbperf.observe.usercode import is_user_class, names_in
 from nbperf.sandbox.blocked import Blocked, discards_result
 
 #: Native objects of these packages are values, or hold no state that a training cell changes.
@@ -282,7 +282,7 @@ def _places(holder: Any) -> Iterator[tuple[Iterable[tuple[Any, Any]], Callable[[
         yield enumerate(holder), functools.partial(list.__setitem__, holder)
     if kind is types.CellType and holder != types.CellType():
         yield [("cell_contents", holder.cell_contents)], functools.partial(setattr, holder)
-    elif kind is types.FunctionType and is_user_file(holder.__code__.co_filename):
+    elif reach.is_user_function(holder):
         names = holder.__globals__
         yield [(name, names[name]) for name in names_in(holder.__code__) & names.keys()], names.__setitem__
         yield [("__defaults__", holder.__defaults__)], functools.partial(setattr, holder)

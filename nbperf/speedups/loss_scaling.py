@@ -11,7 +11,7 @@ from nbperf._compat import autograd, modes
 from nbperf._compat.dynamo import untraced
 from nbperf.speedups.calls import Call, Result
 from nbperf.speedups.graphs.module_audit import Audited
-from nbperf.speedups.graphs.module_graph import Substituting, gradients_of, outside_autocast
+from nbperf.speedups.graphs.module_graph import Substituting, gradients_of, outside_autocast, with_seeds
 from nbperf.speedups.recipes import Recipe
 
 Tensors = Sequence[torch.Tensor]
@@ -42,13 +42,8 @@ class _Pass:
         with self._audited.again(self._position), weights.active():
             again = Result(Recipe().run_again(self._call, given)).tensors
         outputs = [each for each, own in zip(again, self.result.tensors, strict=True) if own.requires_grad]
-        roots, seeds = _with_seeds(outputs, given)
+        roots, seeds = with_seeds(outputs, given)
         return gradients_of(roots, weights.views, seeds, create_graph=torch.is_grad_enabled())
-
-
-def _with_seeds(outputs: Tensors, given: Gradients) -> tuple[Tensors, Tensors]:
-    roots = [each for each, seed in zip(outputs, given, strict=True) if seed is not None]
-    return roots, [each for each in given if each is not None]
 
 
 class _Scaled(torch.autograd.Function):
@@ -91,7 +86,7 @@ class LossScale:
         return one.result.on([next(scaled) if each.requires_grad else each for each in one.result.tensors])
 
     def gradients(self, one: _Pass, given: Gradients) -> list[torch.Tensor | None]:
-        (roots, seeds), value = _with_seeds(one.outputs, given), self._value
+        (roots, seeds), value = with_seeds(one.outputs, given), self._value
         options = {"retain_graph": True, "create_graph": torch.is_grad_enabled()}
         if any(map(modes.is_batched, seeds)):  # Their values cannot be looked at.
             return gradients_of(roots, one.weights, seeds, **options)

@@ -11,7 +11,7 @@ from nbperf._compat import autograd, graphs, modes
 from nbperf._compat.dynamo import untraced
 from nbperf.speedups.calls import Call, Result
 from nbperf.speedups.graphs.module_audit import Audited
-from nbperf.speedups.graphs.module_graph import Substituting, as_they_were, gradients_of, outside_autocast
+from nbperf.speedups.graphs.module_graph import Substituting, as_they_were, gradients_of, outside_autocast, with_seeds
 from nbperf.speedups.recipes import Recipe
 
 Tensors = Sequence[torch.Tensor]
@@ -37,16 +37,16 @@ class _Pass:
             return Result(self._recipe.run_again(self._call.on(inputs), given)).tensors, [*inputs, *weights.views]
 
     def gradients(self, given: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        seeds, creates = [each for each in given if each is not None], torch.is_grad_enabled()
+        creates = torch.is_grad_enabled()
         # For other outputs, compiled code could give a weight zeros in place of no gradient.
         as_checked = not self._recipe.compiled or [each is not None for each in given] == list(self._wanted)
         outputs: Tensors
         inputs: Tensors
-        if as_checked and not creates and not any(map(modes.is_batched, seeds)):
+        if as_checked and not creates and not any(modes.is_batched(each) for each in given if each is not None):
             outputs, inputs = self.result.tensors, [*self._inputs, *self._audited.guard.weights]
         else:
             outputs, inputs = self._again(given)
-        roots = [each for each, seed in zip(outputs, given, strict=True) if seed is not None]
+        roots, seeds = with_seeds(outputs, given)
         with self._recipe.settings(), outside_autocast():
             keeps = creates or modes.backward_keeps_graph()
             return gradients_of(roots, inputs, seeds, create_graph=creates, retain_graph=keeps)

@@ -48,8 +48,8 @@ def is_column(value: Any) -> bool:
     return isinstance(value, (list, tuple)) and bool(value) and type(value[0]) is str
 
 
-def has_images(batch: Any) -> bool:
-    return any(isinstance(leaf, Images) for leaf in autograd.flatten(batch)[0])
+def images_in(batch: Any) -> list[Images]:
+    return [leaf for leaf in autograd.flatten(batch, is_column)[0] if isinstance(leaf, Images)]
 
 
 @dataclass
@@ -148,7 +148,7 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
         self._with_effect(loaded, indices)
         if not (self._has_repeated or loaded.drew or loaded.effect):
             self._has_repeated = True
-            if not self._repeats(indices[0], stopping=has_images(loaded.batch)):
+            if not self._repeats(indices[0], stopping=bool(images_in(loaded.batch))):
                 loaded.effect = "gives other values each time"
         return loaded
 
@@ -207,7 +207,7 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
             loaded = self._load_stopping(indices)
             if self._skipped_s is None:
                 self._skipped_s = self._compare_one(indices[0])
-            if has_images(loaded.batch):
+            if images_in(loaded.batch):
                 loaded.skipped_s = self._skipped_s * len(indices)
             else:
                 self._can_stop = False

@@ -12,7 +12,7 @@ from nbperf._compat import autograd, cuda
 from nbperf.hardware import machine
 from nbperf.speedups.data import pinning
 from nbperf.speedups.data.augmentations import is_random, transform_batch
-from nbperf.speedups.data.fetch import Loaded, is_column
+from nbperf.speedups.data.fetch import Loaded, images_in, is_column
 from nbperf.speedups.data.pipelines import Images
 
 #: From so many values on, torch wakes the host's threads for a batch, which takes longer than the way to the GPU.
@@ -22,10 +22,6 @@ _MOST_FINISHED_BYTES = 2**21
 #: Finished samples are larger, and may take this share of the free memory.
 _HOST_SHARE = 0.1
 _HOST = torch.device("cpu")
-
-
-def _images_in(batch: Any) -> list[Images]:
-    return [leaf for leaf in autograd.flatten(batch, is_column)[0] if isinstance(leaf, Images)]
 
 
 def _draw_nothing(found: list[Images]) -> bool:
@@ -50,7 +46,7 @@ class Finisher:
 
     def choose(self, batch: Any, samples: int, count: int) -> None:
         """By the first batch that has images. ``samples`` is a full batch's size, and ``count`` the data set's."""
-        found = [] if self.has_images else _images_in(batch)
+        found = [] if self.has_images else images_in(batch)
         if not found:
             return
         if samples > 1 and _draw_nothing(found):  # Images that come singly may differ in size.
@@ -89,7 +85,7 @@ class Finisher:
     def prepare(self, loaded: Loaded, random: np.random.Generator) -> None:
         """Give a batch that has just been loaded the form in which it is kept."""
         if self.finishes_first:
-            loaded.drew |= not _draw_nothing(_images_in(loaded.batch))
+            loaded.drew |= not _draw_nothing(images_in(loaded.batch))
             with self._own_stream():
                 loaded.batch = self._finish_all(loaded.batch, random)
 

@@ -31,7 +31,8 @@ _SAFE_FUNCTION = re.compile(r"time\.sleep|_?io\.open|_random\..*|numpy\..*|cv2\.
 #: What those libraries offer beyond that.
 _UNSAFE_WORD = re.compile(
     r"save.*|dump|tofile|imwrite|write.*|to_(csv|pickle|parquet)|unlink|mkdir|touch|rename|.*seed|get_worker_info"
-    r"|set_?(rng_)?state(_all)?|fork_rng|is_(grad|inference_mode|autocast)_enabled|exists|is_?(file|dir)|r?glob|iterdir|stat|getsize|getmtime"
+    r"|set_?(rng_)?state(_all)?|fork_rng|is_(grad|inference_mode|autocast)_enabled"
+    r"|exists|is_?(file|dir)|r?glob|iterdir|stat|getsize|getmtime"
 )
 #: These open files in a way that cannot be seen, so a change of the file could not be either.
 _READS_UNSEEN = re.compile(
@@ -39,7 +40,7 @@ _READS_UNSEEN = re.compile(
 )
 #: An array up to this size is compared whole before every batch.
 _SMALL_BYTES = 2**20
-#: A larger tensor is for so many batches, since a data set that writes to it through NumPy leaves its version alone.
+#: A larger tensor is compared whole in so many batches, since a write through NumPy leaves its version alone.
 _WHOLE_BATCHES = 2
 
 

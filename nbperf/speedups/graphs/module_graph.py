@@ -242,9 +242,14 @@ class ModuleGraph:
             with weights.active():  # Only the same precision and layout draw the same dropout masks.
                 recipe = self._recipe if self.audited.draws else Recipe()
                 outputs = Result(recipe.run_again(self._call.on(inputs), given)).tensors
-        pairs = [(each, gradient) for each, gradient in zip(outputs, given, strict=True) if gradient is not None]
-        roots, seeds = [each for each, _ in pairs], [each for _, each in pairs]
+        roots, seeds = with_seeds(outputs, given)
         return gradients_of(roots, [*inputs, *weights.views], seeds, create_graph=creates)
+
+
+def with_seeds(outputs: Tensors, given: Sequence[torch.Tensor | None]) -> tuple[Tensors, Tensors]:
+    """The outputs that have been given a gradient, and those gradients."""
+    roots = [each for each, seed in zip(outputs, given, strict=True) if seed is not None]
+    return roots, [each for each in given if each is not None]
 
 
 def as_they_were(inputs: Tensors, versions: Sequence[int], copies: Tensors) -> list[torch.Tensor]:

@@ -97,9 +97,9 @@ class LoaderPass:
         self._pool.start(self._batches, stop_early=source.keeps)
         source.owner = weakref.ref(self)
 
-    def _leave_workers(self, *unserved: Sequence[int]) -> None:
+    def _leave_workers(self) -> None:
         assert self._pool is not None
-        self._ahead, self._pool = collections.deque([*unserved, *self._pool.ordered]), None
+        self._ahead, self._pool = self._pool.ordered.copy(), None
 
     @property
     def _is_settled(self) -> bool:

@@ -20,7 +20,7 @@ from nbperf._compat.patching import Patches
 from nbperf.errors import describe
 from nbperf.hardware import machine
 from nbperf.observe import reach
-from nbperf.observe.usercode import Place, is_user_class, is_user_file, names_in, place_of
+from nbperf.observe.usercode import Place, is_user_class, names_in, place_of
 from nbperf.speedups.calls import Unfit
 from nbperf.speedups.graphs.graph import is_input, modes_now
 from nbperf.speedups.graphs.step_audit import StepAudit
@@ -296,7 +296,7 @@ class StepDoor:
             key = found if kind in (types.FunctionType, types.ModuleType) else kind
             if id(key) in self._seen:
                 continue
-            if kind is types.FunctionType and is_user_file(found.__code__.co_filename):
+            if reach.is_user_function(found):
                 pending += (found.__globals__[word] for word in names_in(found.__code__) if word in found.__globals__)
                 yield found
             elif (kind is types.ModuleType and reach.is_user_module(found)) or is_user_class(kind):
