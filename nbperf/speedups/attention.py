@@ -32,6 +32,8 @@ _IN_PLACE |= {"__ixor__", "__setitem__", "__set__"}
 _MARK = "_nbperf_deferred"
 #: In float32, a score that is added to this or less is lost.
 _ABSORBING = -1e7
+#: A mask of ``finfo(dtype).min`` is this under float16, and would have been absorbing without it.
+_LOWEST_FLOAT16 = torch.finfo(torch.float16).min
 
 
 class NotFused(Exception):
@@ -116,7 +118,7 @@ class _Attention:
             largest = self.bias.amax(-1, keepdim=True)
             lost = largest == -math.inf
             mask = (self.bias - largest).masked_fill(lost, 0)
-            query = query.masked_fill(largest < _ABSORBING, 0)
+            query = query.masked_fill((largest < _ABSORBING) | (largest == _LOWEST_FLOAT16), 0)
 
         def with_heads(tensor: torch.Tensor) -> torch.Tensor:
             tensor = tensor[(None,) * (query.dim() - tensor.dim())]

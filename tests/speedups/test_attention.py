@@ -98,6 +98,14 @@ def test_outputs_and_gradients_are_those_of_the_code_as_written(graph_device, fu
     assert len(fusions) == 1 + (name in FUSED)
 
 
+def test_a_row_that_the_lowest_float16_hides_is_lost_as_in_float32(graph_device, fusions):
+    code = "(s + hide.to(s.dtype) * torch.finfo(s.dtype).min).softmax(-1) @ v"
+    found = outcome(code, graph_device, fused)[0]
+    expected = outcome(code, graph_device, torch.autocast(graph_device, enabled=False)(Call.run))[0]
+    torch.testing.assert_close(found.float(), expected, rtol=0.02, atol=0.03)
+    assert len(fusions) == 2
+
+
 def test_dropout_keeps_its_rate(graph_device, fusions):
     code = "F.dropout((s * 1e-9).softmax(-1), 0.25) @ torch.eye(5, device=v.device).expand(2, 3, 5, 5) + 0 * v.sum()"
     weights = outcome(code, graph_device, fused)[0]

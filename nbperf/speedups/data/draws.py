@@ -12,6 +12,9 @@ import torch
 from nbperf._compat import cuda, loading
 from nbperf._compat.patching import Patches
 
+#: Where a seed leaves a Mersenne Twister.
+_SEEDED_POSITION = 624
+
 
 class Streams:
     """Where the global random generators stand, a GPU's too."""
@@ -33,6 +36,12 @@ class Streams:
         np.random.set_state(self._numpy)
         for generator, state in self._moved_in_torch():
             generator.set_state(state)
+
+
+def just_seeded() -> set[str]:
+    """Which of NumPy's and Python's global generators have made no draw since their seed."""
+    positions = {"numpy": np.random.get_state()[2], "python": random.getstate()[1][-1]}  # type: ignore[index]
+    return {name for name, position in positions.items() if position == _SEEDED_POSITION}
 
 
 def note_new_generators(patches: Patches, note: Callable[[], None]) -> None:

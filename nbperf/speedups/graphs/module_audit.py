@@ -17,6 +17,7 @@ from torch import nn
 from nbperf._compat import autograd, graphs, modes
 from nbperf._compat.interrupts import deferred
 from nbperf.observe.usercode import Place, is_user_file
+from nbperf.speedups.angles import PERIODIC
 from nbperf.speedups.calls import Call, Result, Unfit
 from nbperf.speedups.graphs.audit import Audit, limits
 from nbperf.speedups.graphs.graph import is_input
@@ -152,6 +153,8 @@ class Audited:
     multiplies: bool
     #: Whether it may have attention that is written out: a softmax between two batched products.
     attends: bool
+    #: Whether it takes a sine, or another periodic function.
+    has_angles: bool
 
     @property
     def mask_sources(self) -> Sequence[torch.Tensor] | None:
@@ -299,4 +302,5 @@ class ModuleAudit:
                 for name in names
             ),
             bool(_ATTENTION.search(" ".join(names))),
+            not PERIODIC.isdisjoint(names),
         )

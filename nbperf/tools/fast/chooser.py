@@ -10,6 +10,7 @@ from typing import Any
 
 from nbperf.errors import describe
 from nbperf.observe.usercode import Place, place_of
+from nbperf.speedups.angles import RoundedAngle
 from nbperf.speedups.attention import NotFused
 from nbperf.speedups.calls import Call, Unfit
 from nbperf.speedups.graphs.module_audit import Audited, ModuleAudit
@@ -145,8 +146,8 @@ class Chooser:
         self._sample = None
 
     def note_call(self, call: Call) -> bool:
-        """Returns whether 16 bits have to be checked again first. Until then, calls run as written."""
-        if self.recipe.dtype and not self._is_in_doubt and self._drift.is_longer(call):
+        """Returns whether the precision has to be checked again first. Until then, calls run as written."""
+        if (self.recipe.dtype or self.recipe.tf32) and not self._is_in_doubt and self._drift.is_longer(call):
             if self.recipe.compiled:  # It would take a sample of its own size alone.
                 self.release()
             self._doubt()
@@ -279,8 +280,12 @@ class Chooser:
         decline = functools.partial(self._ledger.decline, name, self._name)
         try:
             why = trials.too_sensitive(recipe) if self._candidates.loads(recipe) else ""
-            why = why or trials.recipe_disagreement(recipe)
+            if not why:
+                trials.check_angles(recipe)
+                why = trials.recipe_disagreement(recipe)
             eager = self.eager if why else trials.timing(recipe)
+        except RoundedAngle as error:
+            return self._ledger.decline(recipe.names[0], self._name, str(error), place_of(error))
         except Exception as error:
             if why := str(error) if isinstance(error, NotFused) else f"it failed ({describe(error, 120)})":
                 decline(why, place_of(error))

@@ -21,6 +21,7 @@ from nbperf._compat import loading
 from nbperf._compat.dynamo import untraced
 from nbperf.errors import describe
 from nbperf.observe import loaders
+from nbperf.speedups.data.draws import just_seeded
 from nbperf.speedups.data.fetch import Loaded
 from nbperf.speedups.data.pool import Pool
 from nbperf.tools.fast.batch_source import CACHE, RECEIVING_S, WORKERS, BatchSource, Unfinished
@@ -40,6 +41,10 @@ _PATIENCE_S, _PATIENCE_BATCHES = 5.0, 50
 _JUDGED_BATCHES = 24
 
 
+def may_evaluate(loader: DataLoader[Any]) -> bool:
+    return not torch.is_grad_enabled() or type(loader.sampler) is data.SequentialSampler
+
+
 class LoaderPass:
     """Once its source is off, as after the cell, it loads as the loader itself would."""
 
@@ -54,6 +59,7 @@ class LoaderPass:
         if not loader.num_workers:
             self._generator.manual_seed(int(self._random.integers(2**62)))
         self._own_workers, self._pins = loader.num_workers, loader.pin_memory and torch.cuda.is_available()
+        self._seeded = just_seeded() if may_evaluate(loader) and not loader.num_workers else set()
         self._pool: Pool | None = None
         self._periods: list[float] = []
         self._ahead: collections.deque[Sequence[int]] = collections.deque()
@@ -107,6 +113,9 @@ class LoaderPass:
         return type(batches) is data.BatchSampler and type(batches.sampler) in _SETTLED
 
     def _may_add_workers(self) -> bool:
+        # Draws that follow a seed are meant to repeat. The first batch shows whether loading makes them.
+        if self._seeded and (self._handed_out is None or not self._seeded <= just_seeded()):
+            return False
         forks = loaders.start_method(self._loader) == "fork" and not multiprocessing.current_process().daemon
         return self._is_settled and forks and not self._ahead and not self._source.off and not self._source.is_taken
 

@@ -20,7 +20,7 @@ from nbperf._compat.patching import Patches
 from nbperf.observe import loaders
 from nbperf.tools.fast.batch_source import BatchSource, innermost
 from nbperf.tools.fast.ledger import LOADERS, Ledger
-from nbperf.tools.fast.loader_pass import LoaderPass
+from nbperf.tools.fast.loader_pass import LoaderPass, may_evaluate
 
 _MOST_SOURCES = 8
 #: So many of the latest data sets stay without a loader, since one may be built for each pass.
@@ -38,7 +38,7 @@ def _is_meant_to_repeat(loader: DataLoader[Any]) -> bool:
     """Whether a pass's draws are to be those of another: an evaluation just after a seed, or seeded workers."""
     if loader.generator is not None and loader.num_workers:
         return True
-    if loader.persistent_workers or (torch.is_grad_enabled() and type(loader.sampler) is not data.SequentialSampler):
+    if loader.persistent_workers or not may_evaluate(loader):
         return False
     return torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(torch.initial_seed()).get_state())
 

@@ -17,6 +17,7 @@ from nbperf._compat.interrupts import deferred
 from nbperf.hardware import machine
 from nbperf.measure import agreement, distance
 from nbperf.measure.same_draws import same_draws, without_dropout
+from nbperf.speedups import angles
 from nbperf.speedups.calls import Call, Result
 from nbperf.speedups.graphs.module_audit import Audited
 from nbperf.speedups.graphs.module_graph import gradients_of, outside_autocast
@@ -214,6 +215,12 @@ class Trials:
         with self._rounded(recipe.precision):
             moved = expected.distance("gradients", self._comparable(Recipe()))
         return "" if agreement.check("gradients", moved, recipe.precision, [moved]).telling else SENSITIVE
+
+    def check_angles(self, recipe: Recipe) -> None:
+        """Raises ``RoundedAngle``."""
+        if recipe.dtype and self._audited.has_angles and not recipe.compiled:
+            with self._audited.restoring(), fresh_casts():
+                angles.check(lambda: recipe.run(self.sample.call))
 
     def recipe_disagreement(self, recipe: Recipe) -> str:
         """Why a recipe cannot be vouched for, or nothing."""

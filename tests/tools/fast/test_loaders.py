@@ -184,6 +184,12 @@ def test_an_evaluation_after_a_seed_repeats(twins, workers):
     twins(NOISY + f"loader = DataLoader(data, 8, num_workers={workers})", cell("torch.manual_seed(1)"), exact=False)
 
 
+@pytest.mark.parametrize("module", ["np.random", "random"])
+def test_an_evaluation_after_another_generators_seed_repeats(twins, module):
+    before = item(f"return self.x[i] + {module}.random()") + "loader = DataLoader(data, 8)"
+    twins(before, cell(f"{module}.seed(1)"), exact=False, tolerance=1e-6)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_two_loaders_with_one_seed_share_their_draws_only_as_ever(twins, workers):
     pair = f"[DataLoader(Subset(data, range(68)), 8, True, num_workers={workers}, generator=torch.Generator()) for _ in 'ab']"

@@ -238,11 +238,26 @@ def test_16_bits_end_once_the_outputs_have_a_large_offset(twins, graphs, monkeyp
 
 
 def test_16_bits_are_checked_again_before_a_far_longer_sequence(twins, graphs):
-    angles = "torch.arange(x.shape[1], device=x.device).float()[:, None] @ torch.ones(1, 32, device=x.device)"
-    before = f"Net.forward = lambda self, x: self.head(self.body[0](x) * ({angles}).cos())"
+    places = "torch.arange(x.shape[1], device=x.device).float()[:, None]"
+    before = f"Net.forward = lambda self, x: self.head(self.body[0](x) * (1 + {places} @ torch.ones(1, 32, device=x.device) - {places}))"
     cell = "with torch.no_grad():\n    for step in range(40):\n"
     cell += "        out = model(torch.randn(1, 8 if step < 30 else 1024, 16).to(device))\n        seen += [out] * (step >= 30)"
     assert "bfloat16 autocast" in twins(before, cell, exact=False, tolerance=0.01).names
+
+
+@pytest.mark.parametrize(
+    ("angle", "is_rounded"),
+    [("t.to(h.dtype) * rates", True), ("t.type_as(h).float() * rates", True), ("t @ rates[None]", True), ("t * rates", False)],
+)  # fmt: skip
+def test_16_bits_are_not_used_where_they_would_round_an_angle(twins, angle, is_rounded):
+    before = "rates = torch.linspace(0.1, 1, 32, device=device)\n"
+    before += (
+        f"def forward(self, x, t):\n    h = self.body[0](x)\n    return self.head(h + ({angle}).sin().to(h.dtype))\n"
+    )
+    cell = "with torch.no_grad():\n    for step in range(40):\n        t = torch.full((68, 1), 0.0 if step < 30 else 901.0)\n"
+    cell += "        seen.append(model(data.x.to(device), t.to(device)))"
+    result = twins(before + "Net.forward = forward", cell, exact=False)
+    assert ("bfloat16 autocast" not in result.names) == ("goes into `sin`" in result.reasons) == is_rounded
 
 
 def test_a_model_can_be_traced(twins):
