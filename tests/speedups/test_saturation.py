@@ -32,6 +32,7 @@ HARMLESS = [
 
 @pytest.mark.parametrize("expression", HARMFUL + HARMLESS)
 def test_what_would_round_to_one(expression):
-    x, w, audit = torch.rand(4, 4), torch.rand(4, 4, requires_grad=True), Audit(whole_step=False)
+    x, w, followed = torch.rand(4, 4), torch.rand(4, 4, requires_grad=True), saturation.Saturation()
+    audit = Audit(whole_step=False, saturation=followed)
     output = audit.run(lambda: eval(expression, {"torch": torch, "F": F, "x": x, "w": w, "y": x @ w}))
-    assert audit.saturation.harms([output]) == saturation.harms_behind([output]) == (expression in HARMFUL)
+    assert followed.harms([output]) == saturation.harms_behind([output]) == (expression in HARMFUL)

@@ -112,8 +112,8 @@ def _in_library() -> bool:
 class Audit:
     """One call. ``problem`` says why no graph can stand in for it."""
 
-    def __init__(self, whole_step: bool = True) -> None:
-        self._whole_step = whole_step
+    def __init__(self, whole_step: bool = True, saturation: Saturation | None = None) -> None:
+        self._whole_step, self._saturation = whole_step, saturation
         self.problem = ""
         #: The part of that which is a wait for the GPU, with its place.
         self.wait: tuple[str, Place | None] | None = None
@@ -124,7 +124,6 @@ class Audit:
         self.suspicion = ""
         self.events: list[Event] = []
         self.python = CallTrace()
-        self.saturation = Saturation()
         #: The memory that its operators were given.
         self.touched: set[int] = set()
         self._trace: list[tuple[object, Place | None]] = []
@@ -153,8 +152,8 @@ class Audit:
                     numbers += (each.item() for each in plain if each.device.type != graphs.DEVICE and each.dim() == 0)
                 self._trace.append(((name, repr(numbers)), _place()))
         result = run()
-        if not (self._whole_step or self._compiling or name == "detach"):
-            self.saturation.note(name, tensors, result)
+        if self._saturation and not (self._compiling or name == "detach"):
+            self._saturation.note(name, tensors, result)
         return result
 
     def _note_wait(self, why: str, only_suspect: bool) -> None:

@@ -23,6 +23,7 @@ from nbperf.speedups.graphs.audit import Audit, limits
 from nbperf.speedups.graphs.graph import is_input
 from nbperf.speedups.guard.call_trace import CallTrace
 from nbperf.speedups.guard.guard import Guard
+from nbperf.speedups.saturation import Saturation
 
 #: Lazy set-up may change state in this many calls.
 _MOST_FLAWS = 1
@@ -186,7 +187,7 @@ class ModuleAudit:
         self.obstacle: tuple[str, Place | None] | None = None
         self._trace: CallTrace | None = None
         self._guard: Guard | None = None
-        self._flaws = 0
+        self._flaws, self._saturation = 0, Saturation()
         #: Whether ``result`` covers lines that the one before it did not.
         self.has_new_lines = False
 
@@ -213,7 +214,8 @@ class ModuleAudit:
 
     def run(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make the call, with the caller's own arguments. A fault in the audit becomes its ``obstacle``."""
-        audit, guard, before = Audit(whole_step=False), None, None
+        self._saturation = Saturation()
+        audit, guard, before = Audit(whole_step=False, saturation=self._saturation), None, None
         with self._concluding(audit):
             if self._trace is not None:
                 guard = self._guard if self._guard and self._guard.holds() else self._new_guard(call)
@@ -294,7 +296,7 @@ class ModuleAudit:
             no_graph,
             sum(each.requires_grad for each in result.tensors),
             # cuDNN's recurrent layers take float16 under any autocast.
-            not audit.saturation.harms(result.tensors)
+            not self._saturation.harms(result.tensors)
             and not any(isinstance(each, nn.RNNBase) for each in guard.modules),
             any("conv" in name for name in names),
             any(

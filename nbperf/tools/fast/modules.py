@@ -37,7 +37,8 @@ class _Known:
         size = sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
         self.description = type(module).__qualname__, size
         is_layer = next(module.children(), None) is None and type(module).__module__.startswith("torch.")
-        self.has_weights = next(module.parameters(), None) is not None
+        first = next(module.parameters(), None)
+        self.has_weights, self.device = first is not None, None if first is None else first.device
         self.is_small = not self.has_weights or (
             is_layer and size < _LARGE_LAYER and not isinstance(module, nn.RNNBase)
         )
@@ -64,6 +65,7 @@ class ModuleDoor:
         self._by_id: dict[int, tuple[weakref.ref[nn.Module], _Known]] = {}
         self._parents: list[tuple[nn.Module, str]] = []
         self.closed = False
+        #: Where the models run. A GPU counts before the host.
         self.device: torch.device | None = None
 
     def install(self, patches: Patches) -> None:
@@ -119,6 +121,8 @@ class ModuleDoor:
         if found is None or found[0]() is not module:
             known = _Known(module, "")
             self._shared.hidden_dropout |= known.has_weights and has_hidden_dropout(module)
+            if known.device and (self.device is None or known.device.type == graphs.DEVICE):
+                self.device = known.device
             known.name = "" if known.is_small else self._name(module)
             found = self._by_id[key] = weakref.ref(module, lambda _: self._by_id.pop(key, None)), known
         return found[1]
@@ -130,7 +134,6 @@ class ModuleDoor:
             model = known.name, known.description, repr(key)
             calls = known.kinds[key] = ModuleCalls(known.name, model, self._shared, known.slots)
             calls.descends = dynamo.is_compiled(call.module)
-            self.device = call.tensors[0].device if call.tensors else self.device
         return calls
 
     def _choose(self, known: _Known, *arguments: Any) -> tuple[ModuleCalls, Call] | None:

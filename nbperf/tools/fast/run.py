@@ -118,7 +118,8 @@ class Session:
             self._poll()
 
     def _poll(self) -> None:
-        ledger, device = self._ledger, self._modules.device
+        ledger, models = self._ledger, self._modules.device
+        device = models if models and models.type == graphs.DEVICE else None
         with ledger.spending():
             holds = self._modules.has_graphs or self._steps.has_graphs or self._loaders.holds_gpu_memory
             if holds and self._shared.memory.is_short(device or torch.device("cuda", torch.cuda.current_device())):

@@ -39,8 +39,10 @@ _WATCHED, _WATCHED_WITH_MODULES = 4, 30
 _REPLAY_S, _GAIN = 1e-4, 1.2
 #: About what the audits, the recording and its check take: at least, and in passes as written.
 _SET_UP_S, _SET_UP_PASSES = 0.02, 30
-#: The GPU sets the pace where it needs this share of a pass's time after the host is done.
-_MOST_WAIT = 0.25
+#: The GPU sets the pace where it needs this share of a pass's time after the host is done, in so many passes.
+_MOST_WAIT, _MOST_WAITS = 0.25, 3
+#: Asking an idle GPU can take this long.
+_ASKING_S = 1e-4
 _MOST_GRAPHS, _MOST_KEYS, _MOST_CHURN, _FEWEST_REPLAYS = 4, 256, 3, 50
 #: A shape gets a graph once it has made up this share of the passes.
 _LEAST_SHARE = 0.2
@@ -65,7 +67,7 @@ class Step:
         self._began: tuple[float, float, int] | None = None
         self._live: collections.deque[float] = collections.deque(maxlen=5)
         self._plain: collections.deque[float] = collections.deque(maxlen=_WATCHED_WITH_MODULES)
-        self._passes = self._planned = self._replays = self._churn = self._calls = 0
+        self._passes = self._planned = self._replays = self._churn = self._calls = self._waits = 0
         self._spent_s = self._plain_s = self._replay_s = self._first_s = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,6 +95,7 @@ class Step:
     # Passes that run where they stand.
 
     def ended(self) -> None:
+        self._door.shared.hands_over = False
         if self._began is None or self._plain_s:
             return
         (began, plain, calls), self._began = self._began, None
@@ -111,9 +114,12 @@ class Step:
         elif left * live_s / 2 > cost_s and self._ledger.affords(cost_s, horizon_s, unsure=True):
             launched = clock()
             machine.synchronize()
-            if clock() - launched > _MOST_WAIT * live_s:
+            if clock() - launched < _ASKING_S + _MOST_WAIT * live_s:
+                self._plain_s = plain_s
+                return
+            self._waits += 1
+            if self._waits == _MOST_WAITS:
                 self.stop()
-            self._plain_s = plain_s
 
     # Passes that are made here.
 
@@ -126,6 +132,8 @@ class Step:
         self._first_s = self._first_s or clock() - self._ledger.spent_s
         one = self._this_pass(sys._getframe(1)) if self._plain_s else None
         if one is None:
+            # No module has graphs then, and so none has timed what fast spares the backward passes.
+            self._door.shared.hands_over = self._door.shared.second_derivatives and self._passes <= _WATCHED
             self._began = clock() - self._ledger.spent_s, self._ledger.plain_clock(), self._ledger.calls
             return False
         try:

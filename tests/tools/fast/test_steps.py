@@ -1,13 +1,17 @@
 """Loops that tempt a graph of the whole step into a wrong result."""
 
+import sys
 import textwrap
+import time
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nbperf._compat import graphs
+from nbperf._compat import cuda, graphs
 from nbperf.speedups.graphs.step_graph import StepGraph
+from nbperf.tools.fast import steps
 
 GRAPH = "step graph"
 MOVE = "x, y = x.to(device), y.to(device)\n"
@@ -181,6 +185,23 @@ def test_the_other_forms_replay_a_step(twins, form):
     for cell in ("%fast on", loop, "%fast off"):
         notebook.run(cell)
     assert GRAPH in "".join(shown) and "run_code" not in vars(notebook.shell)
+
+
+@pytest.mark.parametrize(("waits", "is_replayed"), [(2, True), (3, False)])
+def test_a_step_is_left_to_the_gpu_only_if_that_lags_several_times(twins, monkeypatch, waits, is_replayed):
+    late, now = iter([1e4] * waits), []
+    monkeypatch.setattr(steps, "clock", lambda: time.perf_counter() + sum(now))
+    monkeypatch.setattr(steps, "machine", mock.Mock(synchronize=lambda: now.append(next(late, 0))))
+    monkeypatch.setattr(steps, "_MOST_WAIT", 1e3)
+    assert (GRAPH in twins(cell=twins.loop(step=MOVE + STEP)).names) is is_replayed
+
+
+def test_second_derivatives_are_timed_on_the_thread_that_they_would_have(twins, monkeypatch):
+    monkeypatch.setattr(cuda, "devices_in_use", lambda: [0] * (sys._getframe(1).f_code.co_name == "_on_this_thread"))
+    step = "x.requires_grad_()\n" + PENALTY.replace("loss.back", "loss.register_hook(note)\nloss.back")
+    before = "threads = []\ndef note(_): threads.append(torch.autograd.is_multithreading_enabled())"
+    twins(before, twins.loop(step=MOVE + step))
+    assert twins.notebook["threads"][1:4] == [True] * 3 and not twins.notebook["threads"][-1]
 
 
 def test_a_refused_recording_costs_no_step(twins, monkeypatch):
