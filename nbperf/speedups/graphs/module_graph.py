@@ -95,12 +95,11 @@ class _Pending:
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, graph: ModuleGraph, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        context.pending = _Pending(graph, tensors[: len(graph.inputs)])
-        graph.slot.take(context.pending)
+    def forward(context: Any, pending: _Pending, outputs: Tensors, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        context.pending, graph = pending, pending.graph
+        graph.slot.take(pending)
         context.set_materialize_grads(False)
         context.save_for_backward(graph.token)
-        outputs = graph.play(context.pending.inputs)
         context.mark_non_differentiable(*(each for each, live in zip(outputs, graph.live, strict=True) if not live))
         return tuple(outputs)
 
@@ -113,7 +112,7 @@ class _Replay(torch.autograd.Function):
         found = graph.play_backward(given) if graph.can_play(given) else graph.recompute(pending, given)
         if not modes.backward_keeps_graph():
             context.pending = None
-        return None, *found
+        return None, None, *found
 
 
 class ModuleGraph:
@@ -192,9 +191,12 @@ class ModuleGraph:
             self._backward, self._input_gradients = graphs.record(self.audited.device, backward, self.slot.pool)
 
     def __call__(self, call: Call) -> Any:
-        if any(self.live):
-            return self._result.on(_Replay.apply(self, *call.tensors, *self.audited.weights))
-        return self._result.on(self.play(call.tensors))
+        if not any(self.live):
+            return self._result.on(self.play(call.tensors))
+        pending = _Pending(self, call.tensors)
+        with torch.no_grad():  # First, so that the GPU works while autograd goes through the weights.
+            outputs = self.play(call.tensors)
+        return self._result.on(_Replay.apply(pending, outputs, *call.tensors, *self.audited.weights))
 
     def play(self, inputs: Tensors) -> list[torch.Tensor]:
         for fixed, each in zip(self.inputs, inputs, strict=True):

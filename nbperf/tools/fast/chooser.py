@@ -51,8 +51,7 @@ class Chooser:
         #: A call with its backward pass: as written, under the recipe, and replayed, where that gains.
         self.plain = self.eager = Timing(0.0, 0.0)
         self.replayed_s: float | None = None
-        #: What the call would take without fast, which also spares the backward pass a change of thread.
-        self.without_s = 0.0
+        self._handover_s = 0.0
         self.needs_trials, self._may_graph, self._has_tried_graph = True, True, False
         #: Whether less work for the GPU could show. Not where only the host can launch it, and cannot keep up.
         self._gpu_matters = False
@@ -86,6 +85,11 @@ class Chooser:
     @property
     def now_s(self) -> float:
         return self.replayed_s or min(self.plain.total_s, self.eager.total_s)
+
+    @property
+    def without_s(self) -> float:
+        """What the call would take without fast, which also spares the backward pass a change of thread."""
+        return self.plain.total_s + self._handover_s
 
     def stop_graphs(self, reason: str, place: Place | None = None) -> None:
         self.store.clear()
@@ -218,7 +222,8 @@ class Chooser:
         if not first:  # No audit has seen the lines that this batch leads to.
             trials.outcome(Recipe())
         self.plain = self.eager = trials.timing(Recipe())
-        self.without_s = max(self.plain.total_s, self._time_with_handover(trials))
+        if first:
+            self._handover_s = max(0.0, self._time_with_handover(trials) - self.plain.total_s)
         self._gpu_matters |= self.plain.gpu_lags
         if self.recipe and (why := trials.recipe_disagreement(self.recipe)):
             self.drop_recipe(why)
@@ -244,12 +249,14 @@ class Chooser:
         self._has_tried_graph = True
         if not (self._may_graph and self.store.can_record) or eager.gpu_bound or eager.total_s < _REPLAY_S:
             return None
-        if not self._make_room(audited, eager):
+        in_use = self.store.free_graph(trials.sample.call.shape()) if recipe is self.recipe else None
+        in_use = in_use if in_use and list(in_use.wanted) == self.wanted else None
+        if in_use is None and not self._make_room(audited, eager):
             self._ledger.decline(GRAPHS, self._name, "they would take too much of the GPU's memory")
             return None
         with self.recording(recipe):
             try:
-                graph = self.store.record(trials.sample.call, self._audit, recipe, self.wanted)
+                graph = in_use or self.store.record(trials.sample.call, self._audit, recipe, self.wanted)
             except Changed as changed:
                 raise Unfit(f"it changes {changed}, which a replay would not") from None
 

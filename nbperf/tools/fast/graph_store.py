@@ -90,11 +90,17 @@ class GraphStore:
     def _free_slot(self) -> Slot | None:
         return next((slot for slot in self._slots if slot.is_free), None)
 
-    def find(self, shape: Hashable) -> ModuleGraph | None:
-        self.lookups += 1
+    def free_graph(self, shape: Hashable) -> ModuleGraph | None:
         for slot in self._slots:
             if slot.is_free and (graph := self._graphs.get((shape, slot))):
                 return graph
+        return None
+
+    def find(self, shape: Hashable) -> ModuleGraph | None:
+        """For a live call, which is counted."""
+        self.lookups += 1
+        if graph := self.free_graph(shape):
+            return graph
         if len(self.sightings) < _MOST_SHAPES or shape in self.sightings:
             self.sightings[shape] += 1
         return None

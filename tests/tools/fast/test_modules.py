@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from nbperf._compat import graphs
 from nbperf.hardware import machine
 from nbperf.speedups.graphs.module_graph import ModuleGraph
+from nbperf.speedups.guard.saved_values import SavedValues
 from nbperf.tools.fast import drift, ledger, run, trials
 
 STEP = "opt.zero_grad()\nloss = F.mse_loss(model(x.to(device)), y.to(device))\nloss.backward()\nopt.step()\n"
@@ -271,6 +272,20 @@ def test_16_bits_that_could_not_be_checked_are_tried_again_later(twins, monkeypa
     report = twins("", twins.loop("if epoch == 3 and hasattr(DataLoader.__iter__, '__wrapped__'): later()"), exact=False).report  # fmt: skip
     assert [each.since_step > 27 for each in report.applied if each.name == "bfloat16 autocast"] == [True]
     assert not report.declined
+
+
+@pytest.mark.parametrize("gain", [1, 2])
+def test_the_timed_check_is_of_the_graph_in_use(twins, monkeypatch, gain):
+    """A guard that sees nothing stands for a change that it cannot see."""
+    monkeypatch.setattr(SavedValues, "hold", lambda self: True)
+    recorded, finish = [], ModuleGraph.finish
+    monkeypatch.setattr(ModuleGraph, "finish", lambda *args: recorded.append(1) or finish(*args))
+    twins.notebook.shell.user_ns["later"] = lambda: monkeypatch.setattr(ledger.Ledger, "elapsed_s", 30.0)
+    cell = f"with torch.no_grad():\n    for step in range(30):\n        if step == 20: gain = {gain}\n"
+    cell += "        if step == 20 and hasattr(DataLoader.__iter__, '__wrapped__'): later()\n"
+    cell += "        out = model(data.x.to(device))\nseen.append(out)"
+    result = twins(hidden("return gain * h") + "gain = 1", cell)
+    assert len(recorded) == 1 and ("in a replay its outputs were off" in result.reasons) is (gain == 2)
 
 
 def test_a_network_that_amplifies_rounding_is_not_run_in_16_bits(twins, monkeypatch):
