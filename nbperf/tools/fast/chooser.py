@@ -225,7 +225,11 @@ class Chooser:
         if first:
             self._handover_s = max(0.0, self._time_with_handover(trials) - self.plain.total_s)
         self._gpu_matters |= self.plain.gpu_lags
-        if self.recipe and (why := trials.recipe_disagreement(self.recipe)):
+        try:
+            why = trials.recipe_disagreement(self.recipe) if self.recipe else ""
+        except RoundedAngle as error:  # On a line that has not run before.
+            why = str(error)
+        if why:
             self.drop_recipe(why)
         self._drift.checked(trials.sample.call)
         self._is_in_doubt = False
@@ -287,9 +291,7 @@ class Chooser:
         decline = functools.partial(self._ledger.decline, name, self._name)
         try:
             why = trials.too_sensitive(recipe) if self._candidates.loads(recipe) else ""
-            if not why:
-                trials.check_angles(recipe)
-                why = trials.recipe_disagreement(recipe)
+            why = why or trials.recipe_disagreement(recipe)
             eager = self.eager if why else trials.timing(recipe)
         except RoundedAngle as error:
             return self._ledger.decline(recipe.names[0], self._name, str(error), place_of(error))

@@ -216,15 +216,12 @@ class Trials:
             moved = expected.distance("gradients", self._comparable(Recipe()))
         return "" if agreement.check("gradients", moved, recipe.precision, [moved]).telling else SENSITIVE
 
-    def check_angles(self, recipe: Recipe) -> None:
-        """Raises ``RoundedAngle``."""
-        if recipe.dtype and self._audited.has_angles and not recipe.compiled:
-            with self._audited.restoring(), fresh_casts():
-                angles.check(lambda: recipe.run(self.sample.call))
-
     def recipe_disagreement(self, recipe: Recipe) -> str:
-        """Why a recipe cannot be vouched for, or nothing."""
+        """Why a recipe cannot be vouched for, or nothing. Raises ``RoundedAngle``."""
         source, precision = replace(recipe, compiled=None), self._precision(recipe)
+        if recipe.dtype and self._audited.has_angles:
+            with self._audited.restoring(), fresh_casts():
+                angles.check(lambda: source.run(self.sample.call))
         as_is = self._precision(Recipe())
         comparable = functools.partial(self._comparable, drops=not recipe.attention)
         why = self._disagreement(lambda: comparable(Recipe()), comparable(source), precision, as_is) if source else ""

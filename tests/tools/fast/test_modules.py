@@ -261,6 +261,11 @@ def test_16_bits_are_not_used_where_they_would_round_an_angle(twins, angle, is_r
     assert ("bfloat16 autocast" not in result.names) == ("goes into `sin`" in result.reasons) == is_rounded
 
 
+def test_16_bits_end_where_a_later_line_takes_an_angle(twins):
+    result = twins(hidden("if late:", "    h = h.cos()", "return h"), twins.loop("late = epoch > 2"), exact=False)
+    assert "bfloat16 autocast" in result.names and "goes into `cos`" in result.reasons
+
+
 def test_a_model_can_be_traced(twins):
     twins("model.eval()", "print(torch.jit.trace(model, data.x.to(device)).inlined_graph.str().count('aten::'))")
 
