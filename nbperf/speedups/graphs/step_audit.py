@@ -125,7 +125,7 @@ class StepAudit:
         """A graph that has been checked on this pass. It has no effect, and may raise ``Unfit`` or ``Strayed``."""
         guard, trace = self.guard, self._trace
         assert guard is not None and trace is not None
-        audit, reads = Audit(whole_step=False), False
+        audit, reads, versions = Audit(whole_step=False), False, list(map(autograd.version, guard.tensors))
         audit.python = CallTrace(within=trace)
 
         def audited(own: Pass) -> dict[str, Any]:
@@ -138,7 +138,8 @@ class StepAudit:
             return results
 
         expected = self._outcome(one, audited)
-        written = [each for each in guard.tensors if memory_of(each) in audit.written]
+        # A write through `.data` leaves the version as it is.
+        written = [each for each, then in zip(guard.tensors, versions, strict=True) if autograd.version(each) != then]
         graph = StepGraph(one, guard, trace, written, reads)
         if changed := guard.change():
             raise Unfit(f"it changes {changed}, which a replay would not")

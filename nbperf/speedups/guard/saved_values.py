@@ -9,6 +9,7 @@ import collections
 import contextlib
 import itertools
 import operator
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -49,6 +50,9 @@ class SavedValues:
         self._reads: list[tuple[Callable[[], object], object, str]] = []
         self.tensors: list[torch.Tensor] = []
         self._addresses: list[int] = []
+        #: Memory that has been freed may come back at the same address. ``_freed`` gets each that goes.
+        self._memories: list[weakref.ref[Any]] = []
+        self._freed: list[object] = []
         self._shapes: list[object] = []
         self._strides: list[object] = []
         self._weights: list[torch.Tensor] = []
@@ -95,6 +99,7 @@ class SavedValues:
         """One that is read where it is. It has to keep its memory, its shape, its need for a gradient and its hooks."""
         self.tensors.append(tensor)
         self._addresses.append(_address(tensor))
+        self._memories.append(weakref.ref(tensor.untyped_storage(), self._freed.append))
         self._shapes.append(tensor.shape)
         self._strides.append(tensor.stride())
         self._needs_grad.append(tensor.requires_grad)
@@ -111,7 +116,7 @@ class SavedValues:
                     return False
                 self._values = now
             return (
-                not any(self._empty)
+                not (self._freed or any(self._empty))
                 and operator.eq(*self._filled)
                 and not any(map(operator.contains, *self._absent[:2]))
                 and all(read() == value for read, value, _ in self._reads)
@@ -163,6 +168,7 @@ class SavedValues:
             map(_changed_item, self._containers, self._copies, self._item_names),
             (name for read, then, name in self._reads if read() != then),
             (name for each, *then, name in tensors if [_address(each), each.shape, each.requires_grad] != then),
+            (name for memory, name in zip(self._memories, self._tensor_names, strict=True) if memory() is None),
         )
         return next(filter(None, changed), "a weight's hooks or layout")
 

@@ -41,6 +41,11 @@ _PATIENCE_S, _PATIENCE_BATCHES = 5.0, 50
 _JUDGED_BATCHES = 24
 
 
+def _once(batches: Iterator[Sequence[int]]) -> Iterator[Sequence[int]]:
+    """A sampler may be its own iterator, and start anew at each ``iter``, as Lightning's does in ``predict``."""
+    return itertools.chain(map(next, itertools.repeat(batches)))
+
+
 def may_evaluate(loader: DataLoader[Any]) -> bool:
     return not torch.is_grad_enabled() or type(loader.sampler) is data.SequentialSampler
 
@@ -51,7 +56,7 @@ class LoaderPass:
     def __init__(self, loader: DataLoader[Any], source: BatchSource, ledger: Ledger, seeded: bool, number: int) -> None:
         began, spent = clock(), ledger.spent_s
         self._loader, self._source, self._ledger, self._exact = loader, source, ledger, source.exact
-        self._batches: Iterator[Sequence[int]] = iter(loader.batch_sampler)  # type: ignore[arg-type]
+        self._batches: Iterator[Sequence[int]] = _once(iter(loader.batch_sampler))  # type: ignore[arg-type]
         self._generator = torch.Generator().set_state((loader.generator or torch.default_generator).get_state())
         seed = loading.draw_base_seed(loader.generator if seeded else self._generator)
         # Two loaders with one seed have one order, but without workers of their own not the same augmentation.

@@ -176,11 +176,13 @@ FRAMEWORKS = {
             def validation_step(self, batch):
                 self.error(self(batch[0]), batch[1])
                 self.log("error", self.error)
+            def predict_step(self, batch):
+                return self(batch[0])
             def configure_optimizers(self):
                 return opt
         trainer = L.Trainer(max_epochs=4, accelerator=device, devices=1, gradient_clip_val=0.5, enable_progress_bar=False, enable_model_summary=False, enable_checkpointing=False, logger=False)
         """,
-        "trainer.fit(Lit(), loader, DataLoader(Points(), 8)); seen.append(trainer.callback_metrics['error'].item())",
+        "trainer.fit(Lit(), loader, DataLoader(Points(), 8)); seen.append(trainer.callback_metrics['error'].item()); seen += trainer.predict(Lit(), DataLoader(data, 8))",
     ),
     "hugging face": (
         """

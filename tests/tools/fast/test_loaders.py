@@ -180,6 +180,20 @@ def test_what_the_loader_takes_is_taken(twins, before):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+def test_a_sampler_that_is_its_own_iterator_is_started_once(twins, workers):
+    before = f"""
+        class Batches:
+            def __iter__(self):
+                self.rest = iter(torch.arange(64).view(8, 8).tolist())
+                return self
+            def __next__(self):
+                return next(self.rest)
+        loader = DataLoader(data, batch_sampler=Batches(), num_workers={workers})
+    """
+    twins(before, cell().replace("batch in loader", "_, batch in zip(range(9), loader)"))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
 def test_an_evaluation_after_a_seed_repeats(twins, workers):
     twins(NOISY + f"loader = DataLoader(data, 8, num_workers={workers})", cell("torch.manual_seed(1)"), exact=False)
 

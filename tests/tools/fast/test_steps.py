@@ -54,6 +54,7 @@ REPLAYED = {
     "evaluation between epochs": ("", "model.eval(); seen.append(model(data.x.to(device)).mean().item()); model.train()", STEP),
     "a tensor on the GPU that is changed outside": ("gain = torch.ones((), device=device)", "gain.mul_(0.8)", adding("gain * model(-x).mean()")),
     "the loss as a plain loop has it": ("", "pass", STEP + "seen.append([loss.requires_grad, loss.is_leaf])\n"),
+    "a write through data before the backward pass": ("mix = torch.eye(4, device=device)", "pass", "opt.zero_grad()\nloss = F.mse_loss(model(x) @ mix, y)\nseen.append(loss.item())\nmix.data.lerp_(y[:4], 0.1)\nseen.append(0)\nloss.backward()\nopt.step()\n"),
     "a list of terms": ("", "pass", "terms = [model(x * k).square().mean() for k in (1, 2)]\n" + adding("sum(terms)") + "seen.append(terms.pop().item())\n"),
 }  # fmt: skip
 DECLINED = {
