@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType, TracebackType
@@ -389,7 +390,8 @@ class fast(_Block["FastReport"]):
 
 
 def for_every_cell(*, exact: bool, gpu: str | None) -> Callable[..., contextlib.AbstractContextManager[FastSession]]:
-    """Gives a block for each cell, from the function that delivers its report and the one that shows its progress."""
+    """Gives a block for each cell, from its text and the functions that deliver its report and show its progress."""
     if gpu is not None:
         gpus.find(gpu)
-    return lambda deliver, progress: _speeding_up(Workload(), None, deliver, progress, exact, gpu)
+    importlib.import_module("nbperf.tools.fast.run")  # Not in the next cell's time.
+    return lambda text, deliver, progress: _speeding_up(Workload(source=text), None, deliver, progress, exact, gpu)

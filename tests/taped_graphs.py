@@ -63,6 +63,7 @@ def install(monkeypatch):
     call_trace._role.cache_clear()
     monkeypatch.setattr(graphs, "DEVICE", "cpu")
     monkeypatch.setattr(graphs, "available", lambda: True)
+    monkeypatch.setattr(graphs, "started", lambda: True)
     monkeypatch.setattr(graphs, "side_stream", lambda device: contextlib.nullcontext())
     monkeypatch.setattr(graphs, "new_pool", object)
     monkeypatch.setattr(graphs, "record", _record)

@@ -18,6 +18,15 @@ def available() -> bool:
     return torch.cuda.is_available()
 
 
+def started() -> bool:
+    """Unlike ``available``, this leaves the driver alone, which reads ``CUDA_VISIBLE_DEVICES`` only once."""
+    return bool(torch.cuda.is_initialized())
+
+
+def may_start() -> bool:
+    return started() or bool(torch.backends.cuda.is_built())
+
+
 @functools.cache
 def _stream(index: int) -> torch.cuda.Stream:
     """One for each GPU, since the allocator reuses memory only on the stream that it was taken for."""

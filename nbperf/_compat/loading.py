@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils import collate, fetch, pin_memory
 
 
@@ -23,6 +23,11 @@ FETCHERS = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
 
 def pinned(batch: Any) -> Any:
     return pin_memory.pin_memory(batch)
+
+
+def iterates_as_written() -> bool:
+    """Whether nobody has replaced ``DataLoader.__iter__``."""
+    return getattr(DataLoader.__iter__, "__globals__", None) is vars(dataloader)
 
 
 def makes_its_own_iterator(loader: DataLoader[Any]) -> bool:

@@ -63,7 +63,7 @@ def _loss(result: object) -> torch.Tensor | None:
 def _leaving_no_trace(models: Sequence[nn.Module], device: torch.device) -> Iterator[None]:
     """The models' Python runs for real. What it sets is put back, and it is stopped before any other effect."""
     guard = Guard([("model", each) for each in models], Limits(_MOST_ITEMS, 0, device.type))
-    streams = random.getstate(), np.random.get_state()
+    streams = random.getstate(), np.random.get_state(legacy=False)
     try:
         with (
             contextlib.redirect_stdout(io.StringIO()),

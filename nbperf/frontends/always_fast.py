@@ -4,14 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 from typing import Any
 
 from nbperf._compat.patching import Patches
 from nbperf.frontends.cell import MAGICS
 from nbperf.frontends.output import Output
+from nbperf.observe.usercode import without_our_frames
 
 #: The magics measure the code as written, or bring their own options.
-_OWN_MAGIC = re.compile(rf"^\s*%%?({'|'.join(MAGICS)}|timeit|prun)\b|\bnbperf\.(fast|profile_fit)\(", re.MULTILINE)
+_OWN_MAGIC = re.compile(
+    rf"^([\w \t,.]+=)?\s*%%?({'|'.join(MAGICS)}|timeit|prun)\b|^[^#\n]*\bprofile_fit\(", re.MULTILINE
+)
+
+
+def _as_without_us(show: Any) -> Any:
+    def showtraceback(exc_tuple: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if (error := (exc_tuple or sys.exc_info())[1]) is not None:
+            error.__traceback__ = without_our_frames(error.__traceback__, anywhere=True)
+            exc_tuple = type(error), error, error.__traceback__
+        return show(exc_tuple, *args, **kwargs)
+
+    return showtraceback
 
 
 class AlwaysFast:
@@ -46,12 +60,15 @@ class AlwaysFast:
             output.progress(text, done)
 
         self._running.push(output)
-        session = self._running.enter_context(self._speeding_up(output.show, progress))
+        session = self._running.enter_context(self._speeding_up(info.raw_cell, output.show, progress))
+        session.give_way = self._running.close
 
         def adopting(run: Any) -> Any:
             return lambda code, *args, **kwargs: run(session.adopt(code, self._shell.user_ns), *args, **kwargs)
 
-        self._running.enter_context(Patches()).wrap(self._shell, "run_code", adopting)
+        patches = self._running.enter_context(Patches())
+        patches.wrap(self._shell, "run_code", adopting)
+        patches.wrap(self._shell, "showtraceback", _as_without_us)
 
     def _after(self, result: Any) -> None:
         self._depth = max(0, self._depth - 1)

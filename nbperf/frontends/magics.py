@@ -75,14 +75,13 @@ class NbperfMagics(Magics):
 
     def switch_fast(self, options: argparse.Namespace | None) -> None:
         """On with these options, or else off."""
-        if self._always_fast is not None:
-            self._always_fast.close()
-            self._always_fast = None
         try:
-            if options is not None:
-                self._always_fast = AlwaysFast(self.shell, exact=options.exact, gpu=options.gpu, quiet=options.quiet)
+            new = AlwaysFast(self.shell, exact=options.exact, gpu=options.gpu, quiet=options.quiet) if options else None
         except NbperfError as error:
             raise UsageError(str(error)) from None
+        old, self._always_fast = self._always_fast, new
+        if old is not None:
+            old.close()
 
     def _parse(self, magic: Any, line: str) -> argparse.Namespace:
         magic.parser.allow_abbrev = False
@@ -92,6 +91,8 @@ class NbperfMagics(Magics):
             raise UsageError(
                 f"{error}. See {'%' * (1 + (magic.__name__ in MAGICS))}{magic.__name__}? for the options."
             ) from None
+        if isinstance(getattr(options, "gpu", None), list):  # As in `--gpu RTX 3090`.
+            options.gpu = " ".join(options.gpu)
         if options.output is not None and (not options.output.isidentifier() or keyword.iskeyword(options.output)):
             raise UsageError(f"-o needs a variable name, not {options.output!r}.")
         if options.output is not None and (holds := _precious(self.shell.user_ns.get(options.output))):
@@ -149,7 +150,7 @@ class NbperfMagics(Magics):
     @magic_arguments()
     @argument("switch", nargs="?", choices=["on", "off"], help="With one %%: do so for all later cells, or no longer.")
     @argument("--exact", action="store_true", help="Keep the precision and every random stream.")
-    @argument("--gpu", metavar="NAME", help="Use only the precisions that this card has, such as T4.")
+    @argument("--gpu", nargs="+", metavar="NAME", help="Use only the precisions that this card has, such as T4.")
     @_common
     @line_cell_magic
     def fast(self, line: str, cell: str | None = None) -> object:
@@ -297,7 +298,7 @@ class NbperfMagics(Magics):
     @magic_arguments()
     @argument("--budget", type=float, default=180.0, metavar="SECONDS", help="Time for all of it (default 180).")
     @argument("--exact", action="store_true", help="Allow no loss of precision.")
-    @argument("--gpu", metavar="NAME", help="Use only what this card has, such as T4. Times are this machine's.")
+    @argument("--gpu", nargs="+", metavar="NAME", help="Use only what this card has, such as T4. Times are this GPU's.")
     @_common
     @cell_magic
     def tune(self, line: str, cell: str) -> object:

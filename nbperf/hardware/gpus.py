@@ -100,6 +100,8 @@ def known(name: str) -> Gpu | None:
 
 def find(name: str) -> Gpu:
     """A card from its name in any usual spelling, or from a compute capability such as ``sm_86`` or ``8.6``."""
+    if not isinstance(name, str):
+        raise NbperfError(f"gpu must be a card's name, such as 'T4', not {name!r}.")
     if gpu := known(name):
         return gpu
     if number := re.fullmatch(r"(?:sm_?)(\d{1,2})(\d)a?|(\d{1,2})\.(\d)", name.strip().lower()):

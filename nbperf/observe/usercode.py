@@ -92,16 +92,18 @@ def place_in(stack: Iterable[tuple[FrameType, int]]) -> Place | None:
     return next(((code.co_filename, line, code.co_name) for code, line in own), None)
 
 
-def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
-    """An error in the user's code gets the traceback that it has without nbperf. One of ours keeps its own."""
+def without_our_frames(traceback: TracebackType | None, *, anywhere: bool = False) -> TracebackType | None:
+    """An error in the user's code gets the traceback that it has without nbperf. One of ours keeps its own.
+
+    ``anywhere`` is for code that nbperf has not started itself.
+    """
     entries = []
     while traceback is not None:
         entries.append(traceback)
         traceback = traceback.tb_next
     codes = [entry.tb_frame.f_code for entry in entries]
-    first = next(
-        (index for index, code in enumerate(codes) if is_ours(code.co_filename) and code.co_name == "_run"), None
-    )
+    starts = (index for index, code in enumerate(codes) if is_ours(code.co_filename) and code.co_name == "_run")
+    first = 0 if anywhere else next(starts, None)
     if first is None:
         return entries[0] if entries else None
     for entry in reversed(entries[first:]):

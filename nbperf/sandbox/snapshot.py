@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbperf._compat import cuda, plots
+from nbperf._compat import accelerate, cuda, plots
 from nbperf._compat.flags import Flags
 from nbperf._compat.interrupts import deferred
 from nbperf.observe.reach import is_frame, reach
@@ -58,7 +58,8 @@ class Snapshot:
         self._stand_ins = stand_ins or StandIns({}, lambda blocked: None)
         self._flags = Flags()
         generators = (random, np.random, torch.default_generator, *cuda.generators())
-        self._generators = [*map(saved_objects.save_generator, generators), saved_objects.save_process()]
+        self._process = [saved_objects.save_process(), accelerate.save_state()]
+        self._process += map(saved_objects.save_generator, generators)
         self._undo: list[tuple[str, Callable[[], object]]] = []
         self._known: dict[int, object] = {id(workload.namespace): workload.namespace}
         self._containers = SavedContainers()
@@ -147,7 +148,7 @@ class Snapshot:
                     self._failed.add(path)
             self.tensors.restore()
             self._restore_data(whole)
-            for undo in self._generators:
+            for undo in self._process:
                 undo()
             torch.clear_autocast_cache()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 from collections.abc import Callable
 from typing import Any
@@ -20,15 +21,14 @@ class Streams:
     """Where the global random generators stand, a GPU's too."""
 
     def __init__(self) -> None:
-        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
         self._torch = [(each, each.get_state()) for each in (torch.default_generator, *cuda.started_generators())]
 
     def _moved_in_torch(self) -> list[tuple[torch.Generator, torch.Tensor]]:
         return [(generator, state) for generator, state in self._torch if not torch.equal(state, generator.get_state())]
 
     def moved(self) -> bool:
-        now: Any = np.random.get_state()
-        same_numpy = all(map(np.array_equal, now[1:], self._numpy[1:]))  # type: ignore[index]
+        same_numpy = pickle.dumps(np.random.get_state(legacy=False)) == pickle.dumps(self._numpy)
         return not same_numpy or self._python != random.getstate() or bool(self._moved_in_torch())
 
     def restore(self) -> None:
@@ -38,10 +38,11 @@ class Streams:
             generator.set_state(state)
 
 
-def just_seeded() -> set[str]:
-    """Which of NumPy's and Python's global generators have made no draw since their seed."""
-    positions = {"numpy": np.random.get_state()[2], "python": random.getstate()[1][-1]}  # type: ignore[index]
-    return {name for name, position in positions.items() if position == _SEEDED_POSITION}
+def just_seeded() -> set[bytes]:
+    """The states of those of NumPy's and Python's global generators that may have made no draw since their seed."""
+    numpy: Any = np.random.get_state(legacy=False)
+    states = (numpy, numpy["state"].get("pos", _SEEDED_POSITION)), (python := random.getstate(), python[1][-1])
+    return {pickle.dumps(state) for state, position in states if position == _SEEDED_POSITION}
 
 
 def note_new_generators(patches: Patches, note: Callable[[], None]) -> None:

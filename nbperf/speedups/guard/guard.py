@@ -13,6 +13,7 @@ import dataclasses
 import dis
 import functools
 import math
+import pickle
 import random
 import re
 import sys
@@ -81,7 +82,7 @@ def _state(generator: Any) -> object:
     if isinstance(generator, np.random.Generator):
         return repr(generator.bit_generator.state)
     if isinstance(generator, np.random.RandomState):
-        return [np.asarray(part).tobytes() for part in generator.get_state()]
+        return pickle.dumps(generator.get_state(legacy=False))
     return object() if isinstance(generator, random.SystemRandom) else generator.getstate()
 
 

@@ -251,10 +251,10 @@ class Chooser:
         self, trials: Trials, recipe: Recipe, eager: Timing, audited: Audited
     ) -> tuple[ModuleGraph, float] | None:
         self._has_tried_graph = True
-        if not (self._may_graph and self.store.can_record) or eager.gpu_bound or eager.total_s < _REPLAY_S:
-            return None
         in_use = self.store.free_graph(trials.sample.call.shape()) if recipe is self.recipe else None
         in_use = in_use if in_use and list(in_use.wanted) == self.wanted else None
+        if not (self._may_graph and (in_use or self.store.can_record)) or eager.gpu_bound or eager.total_s < _REPLAY_S:
+            return None
         if in_use is None and not self._make_room(audited, eager):
             self._ledger.decline(GRAPHS, self._name, "they would take too much of the GPU's memory")
             return None

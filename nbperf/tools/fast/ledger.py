@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from time import perf_counter as clock
 from types import FrameType
 
+from nbperf._compat import graphs
 from nbperf.observe.discovery import Discovery
 from nbperf.observe.frameworks import Frameworks
 from nbperf.observe.loop_length import planned_passes
@@ -26,7 +27,7 @@ MODELS, OPTIMIZERS, LOADERS = "models", "optimizers", "loaders"
 
 
 class Ledger:
-    """``allowance_s`` may be spent however short the cell is. Loops outside ``base`` are not the cell's."""
+    """With a GPU, ``allowance_s`` may be spent on any cell. Loops outside ``base`` are not the cell's."""
 
     def __init__(self, workload: Workload, frameworks: Frameworks, allowance_s: float, base: FrameType | None) -> None:
         self._workload, self._frameworks, self._allowance_s, self._base = workload, frameworks, allowance_s, base
@@ -56,7 +57,7 @@ class Ledger:
     def affords(self, cost_s: float, horizon_s: float = 0.0, *, unsure: bool = False) -> bool:
         """``horizon_s`` is how long the cell is known to take. What is ``unsure`` may lead to no speed-up at all."""
         self._horizon_s = max(self._horizon_s, horizon_s, self.elapsed_s)
-        free_s = self._allowance_s + _REINVESTED * sum(self.saved_s.values()) - cost_s
+        free_s = self._allowance_s * graphs.started() + _REINVESTED * sum(self.saved_s.values()) - cost_s
         if unsure and self.wasted_s > free_s + UNSURE * self._horizon_s:
             return False
         return self.spent_s <= free_s + LIKELY * self._horizon_s

@@ -80,7 +80,8 @@ class LoaderDoor:
 
             return iterate
 
-        patches.wrap(DataLoader, "__iter__", standing_in)
+        if loading.iterates_as_written():
+            patches.wrap(DataLoader, "__iter__", standing_in)
 
     def _source(self, loader: DataLoader[Any]) -> BatchSource | None:
         """The one that is to serve this pass, if any is."""

@@ -41,7 +41,7 @@ _PICKING_GRADIENTS = {"register_hook", "retain_grad", "autograd", "register_mult
 class ModuleCalls:
     """``model`` describes these calls in a way that holds for a model that is built again."""
 
-    def __init__(self, name: str, model: Hashable, shared: RunState, slots: list[Slot]) -> None:
+    def __init__(self, name: str, model: Hashable, shared: RunState, slots: list[Slot], feeds_angle: bool) -> None:
         self._name, self._shared, self._ledger = name, shared, shared.ledger
         #: Whether it runs as it is from now on, and its children are looked at in its place.
         self.descends = False
@@ -49,7 +49,7 @@ class ModuleCalls:
         self._rests = False
         self._in_cell = shared.source, model
         self._audit, self._rate = ModuleAudit(), CallRate(shared.ledger, shared.history.calls.get(self._in_cell, 0))
-        candidates, store = Candidates(shared, self._rate, model), GraphStore(slots, shared.memory)
+        candidates, store = Candidates(shared, self._rate, model, feeds_angle), GraphStore(slots, shared.memory)
         self.chooser = Chooser(name, shared, self._rate, self._audit, candidates, store)
         self._padder = Padder(name, shared, self._rate)
         self._guarded_calls = self._churn = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 import weakref
 from collections.abc import Callable, Hashable
@@ -12,10 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbperf._compat import cuda, dynamo, graphs, modes
+from nbperf._compat import cuda, dynamo, graphs, modes, modules
 from nbperf._compat.dynamo import transparent, untraced
 from nbperf._compat.patching import Patches
-from nbperf.observe.usercode import name_in_scope
+from nbperf.observe.usercode import is_user_class, name_in_scope, names_in
+from nbperf.speedups.angles import PERIODIC
 from nbperf.speedups.calls import Call, Unfit
 from nbperf.speedups.graphs.graph import modes_now
 from nbperf.speedups.graphs.module_audit import has_hidden_dropout
@@ -58,10 +60,10 @@ class _ModuleCall:
 
 
 class ModuleDoor:
-    """``on_call`` is given each outermost call, before it is made."""
+    """``on_call`` is given each outermost call, before it is made. A ``late`` door is put in by the first one."""
 
-    def __init__(self, shared: RunState, is_open: Callable[[], bool], on_call: Callable[..., None]) -> None:
-        self._shared, self._is_open, self._on_call = shared, is_open, on_call
+    def __init__(self, shared: RunState, is_open: Callable[[], bool], on_call: Callable[..., None], late: bool) -> None:
+        self._shared, self._is_open, self._on_call, self._is_late = shared, is_open, on_call, late
         self._by_id: dict[int, tuple[weakref.ref[nn.Module], _Known]] = {}
         self._parents: list[tuple[nn.Module, str]] = []
         self.closed = False
@@ -79,7 +81,8 @@ class ModuleDoor:
 
             return _ModuleCall(self, original, call)
 
-        patches.wrap(nn.Module, "__call__", standing_in)
+        put_in = functools.partial(patches.wrap, nn.Module, "__call__", standing_in)
+        modules.before_first_call(patches, self._is_open, put_in) if self._is_late else put_in()
 
     @property
     def in_call(self) -> bool:
@@ -121,23 +124,31 @@ class ModuleDoor:
         if found is None or found[0]() is not module:
             known = _Known(module, "")
             self._shared.hidden_dropout |= known.has_weights and has_hidden_dropout(module)
-            if known.device and (self.device is None or known.device.type == graphs.DEVICE):
+            if known.device and known.device.type != "meta" and self.device is None:
                 self.device = known.device
             known.name = "" if known.is_small else self._name(module)
             found = self._by_id[key] = weakref.ref(module, lambda _: self._by_id.pop(key, None)), known
         return found[1]
+
+    def _may_feed_angle(self) -> bool:
+        """Whether a module that runs as it is may take the sine of what its child returns."""
+        kinds = (kind for parent, _ in self._parents for kind in type(parent).__mro__ if is_user_class(kind))
+        methods = (each for kind in kinds for name, each in vars(kind).items() if name != "__init__")
+        methods = (inspect.unwrap(each) for each in methods if inspect.isfunction(each))
+        return any(PERIODIC & names_in(each.__code__) for each in methods if inspect.isfunction(each))
 
     def _calls(self, known: _Known, call: Call) -> ModuleCalls | None:
         key = call.module.training, modes_now(), call.kind()
         calls = known.kinds.get(key)
         if calls is None and len(known.kinds) < _MOST_KINDS:
             model = known.name, known.description, repr(key)
-            calls = known.kinds[key] = ModuleCalls(known.name, model, self._shared, known.slots)
+            calls = known.kinds[key] = ModuleCalls(known.name, model, self._shared, known.slots, self._may_feed_angle())
             calls.descends = dynamo.is_compiled(call.module)
+            self.device = call.tensors[0].device if call.tensors else self.device
         return calls
 
     def _choose(self, known: _Known, *arguments: Any) -> tuple[ModuleCalls, Call] | None:
-        if known.is_small or not graphs.available() or not modes.is_ordinary() or cuda.is_capturing():
+        if known.is_small or not graphs.started() or not modes.is_ordinary() or cuda.is_capturing():
             return None
         try:
             call = Call.of(*arguments)
@@ -160,7 +171,7 @@ class ModuleDoor:
         chosen = self._choose(known, original, module, args, kwargs)
         # Without a GPU there is nothing to do inside, and a torch.compile wrapper has been seen to.
         self.closed = (
-            chosen is not None or known.is_small or not graphs.available() or dynamo.uncompiled(module) is not module
+            chosen is not None or known.is_small or not graphs.started() or dynamo.uncompiled(module) is not module
         )
         self._parents.append((module, known.name))
         try:

@@ -74,10 +74,12 @@ class Session:
         progress: Progress,
     ) -> None:
         self._exact, self._gpu, self._progress = exact, gpu, progress
-        self._ledger = Ledger(workload, frameworks, _ALLOWANCE_S * graphs.available(), base)
+        #: For a run that nobody has asked for by name: ends it, so that such a one can begin.
+        self.give_way: Callable[[], None] | None = None
+        self._ledger = Ledger(workload, frameworks, _ALLOWANCE_S, base)
         self._memory = MemoryWatch(workload)
         self._shared = RunState(self._ledger, exact, self._precisions, workload.source, HISTORY)
-        self._modules = ModuleDoor(self._shared, self._is_open, self._on_model_call)
+        self._modules = ModuleDoor(self._shared, self._is_open, self._on_model_call, late=base is None)
         self._optimizers = OptimizerDoor(self._ledger, self._is_open)
         self._loaders = LoaderDoor(self._ledger, exact, self._is_open)
         self._steps = StepDoor(self._shared, self._modules, self._is_open, self._on_call)
@@ -193,6 +195,8 @@ class Session:
         return unpatched
 
     def __enter__(self) -> Session:
+        if _RUNNING and _RUNNING[0].give_way and _RUNNING[0]._is_open():
+            _RUNNING[0].give_way()
         if _RUNNING or watch.active() is not None:
             raise NbperfError("nbperf is already watching this code, and its tools cannot be nested.")
         with contextlib.ExitStack() as exits:

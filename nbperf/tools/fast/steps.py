@@ -282,7 +282,7 @@ class StepDoor:
         self._seen: dict[int, object] = {}
 
     def admits(self) -> bool:
-        if self.modules.closed or self.modules.in_call or not self._is_open():
+        if self.modules.closed or self.modules.in_call or not (graphs.started() and self._is_open()):
             return False
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return False
@@ -316,7 +316,7 @@ class StepDoor:
 
     def adopt(self, code: types.CodeType, names: dict[str, Any]) -> types.CodeType:
         """Give switches to a top-level statement, and for the rest of the run to the functions that it names."""
-        if not graphs.available() or dynamo.has_compiled():
+        if not graphs.may_start() or dynamo.has_compiled():
             return code
         functions = list(self._functions(names_in(code), names))
         if any(_OWN_SPEED_UPS & names_in(each) for each in (code, *(each.__code__ for each in functions))):

@@ -64,7 +64,7 @@ def _stack() -> Stack:
 
 
 def _host_random_state() -> object:
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state())
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 class CellProfile(Observer):

@@ -1,9 +1,11 @@
 """The ways into fast, its report, and what it spends."""
 
 import math
+import os
 import textwrap
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from support import MLP, STEP, flat, process_state, python, torchrun
 
 import nbperf
 from nbperf.observe.workload import Workload
-from nbperf.tools.fast import batch_source
+from nbperf.tools.fast import batch_source, run
 from nbperf.tools.fast.ledger import LOADERS, Ledger
 
 SLOW = """
@@ -241,3 +243,44 @@ def test_fast_on_speeds_up_each_later_cell_until_fast_off(notebook, capsys):
 )
 def test_a_misused_switch_is_refused(notebook, cell):
     assert isinstance(notebook.attempt(cell).error_in_exec, UsageError)
+
+
+def test_a_mistyped_switch_leaves_fast_on(notebook, capsys):
+    for cell in (MLP + SLOW, "%fast on --gpu RTX 3090", "%fast on --gpu T5", TRAIN, "%fast off"):
+        notebook.attempt(cell)
+    assert "RTX 3090" in capsys.readouterr().out
+    with pytest.raises(nbperf.NbperfError, match="card's name"), nbperf.fast(gpu=4):
+        pass
+
+
+def test_a_block_takes_over_under_fast_on(notebook):
+    before = process_state()
+    notebook.run(MLP + SLOW + "def train():\n with nbperf.fast() as run:\n" + textwrap.indent(TRAIN, "  ") + "\n return run")  # fmt: skip
+    for cell in ("%fast on", "run = train()", "%fast off"):
+        notebook.run(cell)
+    assert notebook["run"].report.steps == 48 and process_state() == before
+
+
+@pytest.mark.parametrize("cell", ["model(x[:, :1])", "model(x); model(x[:, :1])", "model(x).backward()"])
+def test_a_traceback_under_fast_on_has_no_frame_of_ours(notebook, capsys, cell):
+    for each in (MLP, "%fast on -q", cell, "%fast off"):
+        notebook.attempt(each)
+    shown = capsys.readouterr().out
+    assert "RuntimeError" in shown and os.path.dirname(nbperf.__file__) not in shown
+
+
+def test_fast_on_sees_every_call_and_remembers_the_cell(twins):
+    notebook = twins.notebook
+    twins.outcome("", "", "pass")
+    for cell in ("%fast on -q", "torch.fx.symbolic_trace(model)\n" + twins.loop(), "%fast off"):
+        notebook.run(cell)
+    assert list(run.HISTORY.calls.values()) == [54]
+
+
+def test_the_gpus_driver_is_left_for_the_cell_to_start(notebook, monkeypatch):
+    """It reads CUDA_VISIBLE_DEVICES only once."""
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", asked := mock.Mock(return_value=0), raising=False)
+    for cell in (MLP, "%fast on", "for _ in range(3): model(x)", "%fast off", "%%fast\nmodel(x)"):
+        notebook.run(cell)
+    assert not asked.called

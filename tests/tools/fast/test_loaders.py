@@ -1,5 +1,6 @@
 """Cells that tempt a cache or a worker into other batches than the loader's own."""
 
+import functools
 import multiprocessing
 import os
 import random
@@ -7,6 +8,7 @@ import signal
 import threading
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -199,9 +201,24 @@ def test_an_evaluation_after_a_seed_repeats(twins, workers):
 
 
 @pytest.mark.parametrize("module", ["np.random", "random"])
-def test_an_evaluation_after_another_generators_seed_repeats(twins, module):
-    before = item(f"return self.x[i] + {module}.random()") + "loader = DataLoader(data, 8)"
+@pytest.mark.parametrize("draws", [1, 39], ids=["one draw", "a whole turn of the generator"])
+def test_an_evaluation_after_another_generators_seed_repeats(twins, module, draws):
+    before = item(f"return self.x[i] + sum({module}.random() for _ in range({draws}))") + "loader = DataLoader(data, 8)"
     twins(before, cell(f"{module}.seed(1)"), exact=False, tolerance=1e-6)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_numpy_may_have_another_bit_generator(twins, request):
+    request.addfinalizer(functools.partial(np.random.set_bit_generator, np.random.get_bit_generator()))
+    before = item("return self.x[i] + np.random.rand(), self.x[i, :4]") + "loader = DataLoader(data, 8)"
+    result = twins(before + "; np.random.set_bit_generator(np.random.PCG64(0))")
+    assert "draws random numbers" in result.reasons and "CUDA graphs" in result.names
+
+
+def test_a_replaced_iterator_is_used(twins, monkeypatch):
+    own = torch.utils.data.DataLoader.__iter__
+    monkeypatch.setattr(torch.utils.data.DataLoader, "__iter__", lambda self: ((0 * x, y) for x, y in own(self)))
+    twins("", cell())
 
 
 @pytest.mark.parametrize("workers", [0, 2])

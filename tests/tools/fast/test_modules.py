@@ -9,7 +9,7 @@ from nbperf._compat import graphs
 from nbperf.hardware import machine
 from nbperf.speedups.graphs.module_graph import ModuleGraph
 from nbperf.speedups.guard.saved_values import SavedValues
-from nbperf.tools.fast import drift, ledger, run, trials
+from nbperf.tools.fast import drift, graph_store, ledger, run, trials
 
 STEP = "opt.zero_grad()\nloss = F.mse_loss(model(x.to(device)), y.to(device))\nloss.backward()\nopt.step()\n"
 GRAPHS = "CUDA graphs"
@@ -266,6 +266,11 @@ def test_16_bits_end_where_a_later_line_takes_an_angle(twins):
     assert "bfloat16 autocast" in result.names and "goes into `cos`" in result.reasons
 
 
+def test_16_bits_are_not_used_in_a_child_whose_parent_takes_an_angle(twins):
+    result = twins(hidden("print()", "return h.sin()"), exact=False)
+    assert (GRAPHS, "model.body") in result.applied and "bfloat16 autocast" not in result.names
+
+
 def test_a_model_can_be_traced(twins):
     twins("model.eval()", "print(torch.jit.trace(model, data.x.to(device)).inlined_graph.str().count('aten::'))")
 
@@ -283,7 +288,9 @@ def test_16_bits_that_could_not_be_checked_are_tried_again_later(twins, monkeypa
 def test_the_timed_check_is_of_the_graph_in_use(twins, monkeypatch, gain):
     """A guard that sees nothing stands for a change that it cannot see."""
     monkeypatch.setattr(SavedValues, "hold", lambda self: True)
-    recorded, finish = [], ModuleGraph.finish
+    monkeypatch.setattr(graph_store, "_MOST_GRAPHS", 1)
+    recorded, replayed, finish, play = [], [], ModuleGraph.finish, ModuleGraph.play
+    monkeypatch.setattr(ModuleGraph, "play", lambda *args: replayed.append(twins.notebook["step"]) or play(*args))
     monkeypatch.setattr(ModuleGraph, "finish", lambda *args: recorded.append(1) or finish(*args))
     twins.notebook.shell.user_ns["later"] = lambda: monkeypatch.setattr(ledger.Ledger, "elapsed_s", 30.0)
     cell = f"with torch.no_grad():\n    for step in range(30):\n        if step == 20: gain = {gain}\n"
@@ -291,6 +298,7 @@ def test_the_timed_check_is_of_the_graph_in_use(twins, monkeypatch, gain):
     cell += "        out = model(data.x.to(device))\nseen.append(out)"
     result = twins(hidden("return gain * h") + "gain = 1", cell)
     assert len(recorded) == 1 and ("in a replay its outputs were off" in result.reasons) is (gain == 2)
+    assert (max(replayed) == 29) is (gain == 1)
 
 
 def test_a_network_that_amplifies_rounding_is_not_run_in_16_bits(twins, monkeypatch):

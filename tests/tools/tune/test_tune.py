@@ -240,6 +240,14 @@ def test_an_optimizer_inside_accelerates_wrapper_is_fused(tune):
     assert report.moves == (moves.FUSED,) and "nbperf.fuse(optimizer)" in report.setup_code
 
 
+@pytest.mark.full
+def test_an_accelerator_that_trials_have_made_leaves_no_settings(tune):
+    state = pytest.importorskip("accelerate.state")
+    state.AcceleratorState._reset_state(True)
+    tune("import accelerate\naccelerator = accelerate.Accelerator()\n" + STEP, moves.fused)
+    assert not state.AcceleratorState._shared_state and not state.PartialState._shared_state
+
+
 def test_two_optimizers_that_take_turns(tune):
     extra = "critic = nn.Linear(4, 1).to(device)\nother = torch.optim.Adam(critic.parameters())"
     cell = """
