@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -70,6 +70,11 @@ def global_module_hooks() -> list[dict[int, Any]]:
     """The tables of hooks that run for every module."""
     names = vars(torch.nn.modules.module)
     return [names[f"_global_{kind}_hooks"] for kind in ("forward_pre", "forward", "backward_pre", "backward")]
+
+
+def has_backward_hooks(modules: Iterable[torch.nn.Module]) -> bool:
+    """Those of ``register_backward_hook`` sit on torch's own nodes, where nothing shows them."""
+    return bool(torch.nn.modules.module._global_backward_hooks) or any(each._backward_hooks for each in modules)
 
 
 def has_forward_hooks(obj: object) -> bool:

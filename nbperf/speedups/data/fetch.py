@@ -146,7 +146,7 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
     def _judged(self, loaded: Loaded, indices: Sequence[int], streams: Streams) -> Loaded:
         loaded.drew |= streams.moved()
         self._with_effect(loaded, indices)
-        if not (self._has_repeated or loaded.drew or loaded.effect):
+        if indices and not (self._has_repeated or loaded.drew or loaded.effect):
             self._has_repeated = True
             if not self._repeats(indices[0], stopping=bool(images_in(loaded.batch))):
                 loaded.effect = "gives other values each time"
@@ -174,6 +174,10 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
         if self._slow_checks == _MOST_SLOW_CHECKS:
             loaded.effect = "takes hardly longer than checking it for changes"
         return loaded
+
+    def shares(self, loaded: Loaded) -> bool:
+        """Whether a batch has a part of the data set in it, which a worker would send a copy of."""
+        return not loaded.is_collated_by_torch and self._guard.is_shared_with(loaded.batch)
 
     def samples(self, indices: Sequence[int]) -> Loaded:
         streams, loaded = Streams(), self.load(indices, None)

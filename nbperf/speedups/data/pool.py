@@ -33,10 +33,12 @@ class _Requests:
 class _Sending:
     """A worker's last look at a batch. One that cannot be pickled would be lost on the way, and waited for."""
 
-    def __init__(self, pins: bool, is_added: bool) -> None:
-        self._pins, self._is_checked = pins, not is_added
+    def __init__(self, fetcher: Fetcher, pins: bool, is_added: bool) -> None:
+        self._fetcher, self._pins, self._is_added, self._is_checked = fetcher, pins, is_added, not is_added
 
     def __call__(self, loaded: Any) -> Any:
+        if self._is_added and self._fetcher.shares(loaded):
+            return Loaded(effect="gives a part of the data set, which the loop may change")
         if not self._is_checked:
             self._is_checked = bool(pickle.dumps(loaded))
         loaded.must_be_pinned = self._pins
@@ -67,7 +69,7 @@ class Pool:
                 batch_size=None,
                 sampler=self._requests,
                 num_workers=count,
-                collate_fn=_Sending(pins, self._is_added),
+                collate_fn=_Sending(fetcher, pins, self._is_added),
                 worker_init_fn=_outlast_interrupts,
                 pin_memory=pins or bool(cuda.devices_in_use()),
                 generator=generator,

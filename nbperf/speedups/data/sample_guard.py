@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import builtins
+import contextlib
 import functools
 import inspect
 import re
@@ -16,10 +17,12 @@ import torch
 from torch.utils.data import Subset
 
 from nbperf._compat import autograd
+from nbperf.observe import reach
 from nbperf.observe.usercode import globals_in, is_user_class, is_user_file, names_in
 from nbperf.speedups.guard.call_trace import is_pure, native_name
 from nbperf.speedups.guard.guard import Guard, Limits
 from nbperf.speedups.guard.saved_array import SavedArray
+from nbperf.speedups.guard.saved_values import is_plain
 
 #: Libraries whose code, as a data set uses it, only reads and computes.
 _SAFE = re.compile(
@@ -161,9 +164,25 @@ class SampleGuard:
         after = bisect.bisect(self._own_memory, (start + 1,))
         return after > 0 and start < self._own_memory[after - 1][1]
 
+    def is_shared_with(self, batch: object) -> bool:
+        """Whether a change to something in a batch would reach the data set."""
+        pending, seen = [batch], set[int]()
+        while pending:
+            if id(each := pending.pop()) in seen or is_plain(each) or callable(each):
+                continue
+            seen.add(id(each))
+            if self.owns_memory(each) if isinstance(each, (torch.Tensor, np.ndarray)) else self.owns(each):
+                return True
+            pending += each.values() if isinstance(each, dict) else each if isinstance(each, (list, tuple)) else ()
+            pending += (reach.attributes(each) or {}).values()
+        return False
+
     def holds(self) -> bool:
         """Apart from large arrays."""
         return self._guard.holds()
+
+    def as_it_was(self) -> contextlib.AbstractContextManager[None]:
+        return self._guard.as_it_was()
 
     def restore(self) -> None:
         """Undo what loading has done to attributes and containers, such as filling a cache of the data set's own."""

@@ -280,7 +280,9 @@ class ModuleAudit:
             raise Unfit("a recurrent layer has dropout, which cannot be checked")
         words = {word for code in trace.lines for word in trace.names(code)}
         users = {word for code in trace.lines if is_user_file(code.co_filename) for word in trace.names(code)}
-        if any(autograd.HOOKS(each)[0] for each in weights) or words & GRADIENT_HOOKS or "grad" in users:
+        has_hooks = any(autograd.HOOKS(each)[0] for each in weights)
+        has_hooks |= any(each.requires_grad for each in result.tensors) and autograd.has_backward_hooks(guard.modules)
+        if has_hooks or words & GRADIENT_HOOKS or "grad" in users:
             raise Unfit("it has a hook on a gradient, or reads one")
         no_graph = audit.wait
         if words & _RECOMPUTING:

@@ -12,6 +12,7 @@ import contextvars
 import dataclasses
 import dis
 import functools
+import itertools
 import math
 import pickle
 import random
@@ -88,6 +89,10 @@ def _state(generator: Any) -> object:
 
 def _classes(objects: list[object]) -> list[type]:
     return list(map(type, objects))
+
+
+def _keys(tables: list[Iterable[object]]) -> list[object]:
+    return list(map(hash, itertools.chain.from_iterable(tables)))
 
 
 def _count_public(names: Mapping[str, object]) -> int:
@@ -182,6 +187,7 @@ class Guard:
         self._watched_items: set[tuple[int, object]] = set()
         self._groups: set[int] = set()
         self._instances: list[object] = []
+        self._ordered: list[Iterable[object]] = []
         self._queue = collections.deque((path, obj, True) for path, obj in roots)
         if self._trace is not None:
             self._visit_trace(self._trace)
@@ -194,6 +200,7 @@ class Guard:
             self._queue.append(((subject if isinstance(subject, type) else type(subject)).__name__, subject, True))
         self._drain()
         self._saved.add_read(functools.partial(_classes, self._instances), "the class of an object")
+        self._saved.add_read(functools.partial(_keys, self._ordered), "the order of a dict or of some layers")
         self._saved.add_read(torch.get_default_dtype, "the default dtype")
 
     def _visit_trace(self, trace: CallTrace) -> None:
@@ -228,6 +235,8 @@ class Guard:
         if not again:
             self._items += len(live)
             self._saved.add_container(live, functools.partial(_item_name, path))
+            is_table = isinstance(live, dict) and not path.endswith((".", "._parameters", "._buffers"))
+            self._ordered += [live] * bool(is_table and len(live) > 1 and self._limits.device)
         for key, value in list(live.items() if isinstance(live, dict) else enumerate(live)):
             if not is_plain(value):
                 self._queue.append((_item_name(path, key), value, is_read(key)))

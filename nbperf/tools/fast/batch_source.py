@@ -68,7 +68,7 @@ class BatchSource:
         self.fetcher: Fetcher | None = None
         self.cache: Cache | None = None
         self.pool: Pool | None = None
-        #: Gives the pass that last had the workers, while it lives.
+        #: Gives the last pass that had workers or stood in for them, while it lives.
         self.owner: Callable[[], Any] = lambda: None
         #: How many passes each of its loaders has begun, and a weak reference whose callback tells of one's end.
         self.passes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -91,7 +91,7 @@ class BatchSource:
         if loaded.skipped_s and self._whole_batches >= _TIMED_BATCHES:  # Its time is only an estimate.
             return
         self._whole_batches += not loaded.skipped_s
-        self._sample_times.append(loaded.plain_s / count)
+        self._sample_times.append(loaded.plain_s / max(1, count))
         self.sample_s = statistics.median_low(self._sample_times)
         self._collating = loaded.collate_s / loaded.plain_s
 
@@ -110,9 +110,9 @@ class BatchSource:
 
     @property
     def is_taken(self) -> bool:
-        """Whether a pass is still using the workers."""
+        """Whether a pass that has begun must have it to itself."""
         owner = self.owner()
-        return owner is not None and owner.has_workers and not owner.finished and self.pool is not None
+        return owner is not None and owner.needs_source
 
     @property
     def may_retry(self) -> bool:
@@ -133,8 +133,12 @@ class BatchSource:
         most_bytes = int(allowed_s / _BYTE_S) + _FEW_BYTES
         if most_bytes > 2 * _FEW_BYTES:
             most_bytes = min(most_bytes, int(_HOST_SHARE * machine.free_host_memory()))
-        with self._ledger.spending():
-            guard = SampleGuard(self.dataset, self.collate, int(allowed_s / _ITEM_S), most_bytes)
+        try:
+            with self._ledger.spending():
+                guard = SampleGuard(self.dataset, self.collate, int(allowed_s / _ITEM_S), most_bytes)
+        except Exception as error:
+            self.give_up(f"checking it failed ({describe(error, 120)})")
+            return
         if guard.was_cut_short:
             self._retry_s = _PAYBACK * self._ledger.elapsed_s
         elif guard.obstacle:
@@ -220,7 +224,7 @@ class BatchSource:
         samples = [self.dataset[index] for index in indices]
         collating = clock()
         batch = self.collate(samples)
-        self.note(Loaded(samples_s=collating - began, collate_s=clock() - collating), max(1, len(indices)))
+        self.note(Loaded(samples_s=collating - began, collate_s=clock() - collating), len(indices))
         return batch
 
     def _slice(self, indices: Sequence[int]) -> list[torch.Tensor] | None:
@@ -237,7 +241,7 @@ class BatchSource:
         return [pinning.gather(each, rows) for each in dataset.tensors]
 
     def _can_look_up(self, indices: Sequence[Any]) -> bool:
-        whole = isinstance(indices, list) and set(map(type, indices)) <= {int, np.int64}
+        whole = set(map(type, indices)) <= {int, np.int64}
         return bool(whole and indices and min(indices) >= 0 and max(indices) < len(self.dataset))
 
     def load(self, indices: Sequence[int], random: np.random.Generator, checks: bool) -> Any:
@@ -256,6 +260,9 @@ class BatchSource:
             self._hits += 1
             self._ledger.apply(CACHE, self.name)
             return self._finish(lambda: cache and cache.get(indices), random, isinstance(cache, SampleCache))
+        if not checks and self.guard is not None and not self.guard.holds():
+            with self.guard.as_it_was():
+                return self.load_plainly(indices)
         missing = list(indices) if len(missing) == len(set(indices)) else missing
         one_by_one = self.collate is not default_collate or isinstance(cache, SampleCache)
         loaded = fetcher.samples(missing) if one_by_one else fetcher[missing, True]

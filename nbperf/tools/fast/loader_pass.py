@@ -41,9 +41,9 @@ _PATIENCE_S, _PATIENCE_BATCHES = 5.0, 50
 _JUDGED_BATCHES = 24
 
 
-def _once(batches: Iterator[Sequence[int]]) -> Iterator[Sequence[int]]:
+def _start(sampler: Any) -> Iterator[Sequence[int]]:
     """A sampler may be its own iterator, and start anew at each ``iter``, as Lightning's does in ``predict``."""
-    return itertools.chain(map(next, itertools.repeat(batches)))
+    return itertools.chain(map(list, map(next, itertools.repeat(iter(sampler)))))
 
 
 def may_evaluate(loader: DataLoader[Any]) -> bool:
@@ -56,9 +56,11 @@ class LoaderPass:
     def __init__(self, loader: DataLoader[Any], source: BatchSource, ledger: Ledger, seeded: bool, number: int) -> None:
         began, spent = clock(), ledger.spent_s
         self._loader, self._source, self._ledger, self._exact = loader, source, ledger, source.exact
-        self._batches: Iterator[Sequence[int]] = _once(iter(loader.batch_sampler))  # type: ignore[arg-type]
+        self._batches = _start(loader.batch_sampler)
         self._generator = torch.Generator().set_state((loader.generator or torch.default_generator).get_state())
         seed = loading.draw_base_seed(loader.generator if seeded else self._generator)
+        if loader.num_workers and seeded:  # torch starts the sampler again once it has started workers.
+            self._batches = _start(loader.batch_sampler)
         # Two loaders with one seed have one order, but without workers of their own not the same augmentation.
         self._random = np.random.default_rng([seed, torch.initial_seed(), number])
         if not loader.num_workers:
@@ -67,10 +69,11 @@ class LoaderPass:
         self._seeded = just_seeded() if may_evaluate(loader) and not loader.num_workers else set()
         self._pool: Pool | None = None
         self._periods: list[float] = []
+        #: The batches that the sampler has given and the loop has not had. While there are workers, those load them.
         self._ahead: collections.deque[Sequence[int]] = collections.deque()
         self._handed_out: float | None = None
         self._left_at = self._before_s = 0.0
-        self.finished = self._starts_workers = self._owns_pool = False
+        self._starts_workers = self._owns_pool = False
         self._thread = threading.get_ident()
         if self._own_workers and not self._is_settled:  # That sampler may just have changed the data set.
             source.check(None)
@@ -79,6 +82,7 @@ class LoaderPass:
         elif self._own_workers:  # Those would have asked the sampler by now.
             source.close_pool()
             self._ahead += itertools.islice(self._batches, self._own_workers * (loader.prefetch_factor or 1))
+            source.owner = weakref.ref(self)
         self._opening_s = clock() - began - (ledger.spent_s - spent)
 
     def __iter__(self) -> LoaderPass:
@@ -88,8 +92,15 @@ class LoaderPass:
         return len(self._loader)
 
     @property
-    def has_workers(self) -> bool:
-        return self._pool is not None
+    def needs_source(self) -> bool:
+        """Whether batches are to come from workers, or from the data set as the user's workers would have it."""
+        return bool(self._ahead and (self._own_workers or self._pool))
+
+    def _shutdown_workers(self) -> None:
+        """As on torch's iterator, where code that frees memory calls it."""
+        if self._pool is not None and (self._owns_pool or self._ahead):
+            self._source.close_pool() if self._pool is self._source.pool else self._pool.close()
+        self._batches, self._ahead, self._pool = iter(()), collections.deque(), None
 
     def take_over_workers(self) -> None:
         """Those that the user has asked for stay until this pass ends, also after the cell."""
@@ -106,11 +117,11 @@ class LoaderPass:
         self._starts_workers = source.pool is None
         self._pool = source.pool = source.pool or Pool(source.fetcher, count, self._generator, self._pins, **options)
         self._pool.start(self._batches, stop_early=source.keeps)
+        self._ahead = self._pool.ordered
         source.owner = weakref.ref(self)
 
     def _leave_workers(self) -> None:
-        assert self._pool is not None
-        self._ahead, self._pool = self._pool.ordered.copy(), None
+        self._ahead, self._pool = self._ahead.copy(), None
 
     @property
     def _is_settled(self) -> bool:
@@ -154,7 +165,7 @@ class LoaderPass:
                     self._use_workers(count, timeout=_PATIENCE_S + _PATIENCE_BATCHES * source.batch_s)
         loaded = None
         if self._pool is not None:
-            if not self._pool.ordered:
+            if not self._ahead:
                 raise StopIteration
             indices, loaded = self._receive(self._pool)
             if loaded is None:
@@ -189,7 +200,6 @@ class LoaderPass:
         try:
             indices, batch = self._next()
         except StopIteration:
-            self.finished = True
             if self._owns_pool and self._pool is not None:
                 self._pool.close()
             raise

@@ -47,7 +47,7 @@ def _fits(loader: DataLoader[Any], exact: bool) -> bool:
     dataset = loader.dataset
     if loader.batch_sampler is None or isinstance(dataset, data.IterableDataset) or not _has_length(dataset):
         return False
-    if loading.makes_its_own_iterator(loader) or hasattr(type(innermost(dataset)), "__getitems__"):
+    if loading.makes_its_own_iterator(loader) or hasattr(innermost(dataset), "__getitems__"):
         return False
     if not loader.num_workers:
         return True

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import random
 import signal
+import textwrap
 import threading
 from unittest import mock
 
@@ -213,6 +214,48 @@ def test_numpy_may_have_another_bit_generator(twins, request):
     before = item("return self.x[i] + np.random.rand(), self.x[i, :4]") + "loader = DataLoader(data, 8)"
     result = twins(before + "; np.random.set_bit_generator(np.random.PCG64(0))")
     assert "draws random numbers" in result.reasons and "CUDA graphs" in result.names
+
+
+SPLIT = "data.split = 0\n" + item("return self.x[i, 0] + 100 * self.split")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_data_set_that_is_switched_inside_a_pass_with_workers_stays_as_it_was_for_that(twins, workers):
+    step = f"if len(seen) == 22: data.split = 1; list(DataLoader(data, 8, num_workers={workers})); data.split = 0"
+    twins(SPLIT + "loader = DataLoader(data, 8, num_workers=2)", cell(step=step))
+
+
+def test_workers_that_are_spared_would_not_have_seen_a_later_change(twins):
+    before = SPLIT + "loader = DataLoader(data, 8, True, num_workers=2, drop_last=True)"
+    twins(before, cell("data.split = 0", "data.split = int(epoch == 1)"))
+
+
+def test_an_iterator_that_has_ended_takes_nothing_from_the_next(twins):
+    loop = (
+        "old = iter(loader); [next(old) for _ in range(9)]; new = iter(loader); seen += len(list(old)), len(list(new))"
+    )
+    assert twins.outcome("%%fast -q\n", NOISY + "loader = DataLoader(data, 8, num_workers=2)", loop)[0][-1] == [0, 9]
+
+
+def test_an_iterators_workers_can_be_shut_down(twins):
+    loop = "next(it := iter(loader)); it._shutdown_workers(); import multiprocessing; seen += multiprocessing.active_children()"
+    twins(NOISY + "loader = DataLoader(data, 8, num_workers=2)", loop)
+
+
+def test_records_in_a_batch_are_the_data_sets_own(twins):
+    before = "records = [{} for _ in range(68)]\n" + item("return torch.rand(1), records[i]") + LISTING
+    loop = "for batch in loader:\n    for _, record in batch: record.update(done=1) if seen else 0\n"
+    twins.outcome("%%fast -q -o report\n", before, f"for seen in ([], [], [1]):\n{textwrap.indent(loop, '    ')}")
+    assert all(twins.notebook["records"]) and "a part of the data set" in str(twins.notebook["report"])
+
+
+@pytest.mark.parametrize(
+    "batches",
+    ["[set(range(8)), [], [9]]", "[[], [1, 2]]", "type('S', (), {'__iter__': lambda s: (iter(each) for each in torch.randperm(64).view(8, 8).tolist())})()"],
+    ids=["a set", "an empty one", "iterators, shuffled at the start"],
+)  # fmt: skip
+def test_batches_may_be_any_iterable(twins, batches):
+    twins(f"loader = DataLoader(data, batch_sampler={batches}, collate_fn=list, num_workers=2)", cell())
 
 
 def test_a_replaced_iterator_is_used(twins, monkeypatch):

@@ -40,6 +40,7 @@ FOLLOWED = {
     "a class's attribute that is set late": (hidden("return h * getattr(Points, 'gain', 1)"), "if epoch == 4: Points.gain = 0.5", STEP),
     "a class's attribute by a computed name": ("Points.gain_1 = 1\n" + hidden("return h * getattr(Points, f'gain_{h.dim() - 1}')"), "if epoch == 4: Points.gain_1 = 0.5", STEP),
     "a layer's class replaced": ("", "if epoch == 4: model.body[2].__class__ = nn.Sigmoid", STEP),
+    "layers in another order": ("", "if epoch == 4: model.body._modules['2'] = model.body._modules.pop('2')", STEP),
     "a layer's function replaced": ("tanh = torch.tanh", "torch.tanh = torch.sigmoid if epoch == 4 else tanh", STEP),
     "the default dtype": (hidden("return h + torch.full((), 1e8, device=device).add(1).sub(1e8).float()"), "torch.set_default_dtype(torch.float64 if epoch == 4 else torch.float32)", STEP),
     "a bias changed before the backward pass": ("", "pass", STEP.replace("loss.back", "with torch.no_grad(): model.head.bias.mul_(0.9)\nloss.back")),
@@ -269,6 +270,11 @@ def test_16_bits_end_where_a_later_line_takes_an_angle(twins):
 def test_16_bits_are_not_used_in_a_child_whose_parent_takes_an_angle(twins):
     result = twins(hidden("print()", "return h.sin()"), exact=False)
     assert (GRAPHS, "model.body") in result.applied and "bfloat16 autocast" not in result.names
+
+
+@pytest.mark.filterwarnings("ignore:.*backward hook")
+def test_a_backward_hook_of_the_old_kind_runs_in_every_step(twins):
+    twins("model.body[2].register_backward_hook(lambda layer, into, out: seen.append(out[0].norm()))")
 
 
 def test_a_model_can_be_traced(twins):
