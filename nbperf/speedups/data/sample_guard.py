@@ -168,7 +168,7 @@ class SampleGuard:
         """Whether a change to something in a batch would reach the data set."""
         pending, seen = [batch], set[int]()
         while pending:
-            if id(each := pending.pop()) in seen or is_plain(each) or callable(each):
+            if id(each := pending.pop()) in seen or is_plain(each) or callable(each) or isinstance(each, reach.VALUES):
                 continue
             seen.add(id(each))
             if self.owns_memory(each) if isinstance(each, (torch.Tensor, np.ndarray)) else self.owns(each):

@@ -68,8 +68,10 @@ class BatchSource:
         self.fetcher: Fetcher | None = None
         self.cache: Cache | None = None
         self.pool: Pool | None = None
-        #: Gives the last pass that had workers or stood in for them, while it lives.
+        #: Gives the pass that last had the workers, while it lives.
         self.owner: Callable[[], Any] = lambda: None
+        #: The passes that do without the workers that their loader has.
+        self.stand_ins: weakref.WeakSet[Any] = weakref.WeakSet()
         #: How many passes each of its loaders has begun, and a weak reference whose callback tells of one's end.
         self.passes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.on_loader_gone: object = None
@@ -110,9 +112,14 @@ class BatchSource:
 
     @property
     def is_taken(self) -> bool:
-        """Whether a pass that has begun must have it to itself."""
+        """Whether a pass is still using the workers."""
         owner = self.owner()
-        return owner is not None and owner.needs_source
+        return owner is not None and owner.has_workers and owner.has_more
+
+    @property
+    def is_outdated_and_in_use(self) -> bool:
+        """Whether a pass still needs the data set as it was, which is how the user's workers would have it."""
+        return any(each.has_more for each in self.stand_ins) and self.guard is not None and bool(self.guard.change())
 
     @property
     def may_retry(self) -> bool:

@@ -82,7 +82,7 @@ class LoaderPass:
         elif self._own_workers:  # Those would have asked the sampler by now.
             source.close_pool()
             self._ahead += itertools.islice(self._batches, self._own_workers * (loader.prefetch_factor or 1))
-            source.owner = weakref.ref(self)
+            source.stand_ins.add(self)
         self._opening_s = clock() - began - (ledger.spent_s - spent)
 
     def __iter__(self) -> LoaderPass:
@@ -92,9 +92,13 @@ class LoaderPass:
         return len(self._loader)
 
     @property
-    def needs_source(self) -> bool:
-        """Whether batches are to come from workers, or from the data set as the user's workers would have it."""
-        return bool(self._ahead and (self._own_workers or self._pool))
+    def has_workers(self) -> bool:
+        return self._pool is not None
+
+    @property
+    def has_more(self) -> bool:
+        """Of a pass that has workers, or whose loader has."""
+        return bool(self._ahead)
 
     def _shutdown_workers(self) -> None:
         """As on torch's iterator, where code that frees memory calls it."""

@@ -101,7 +101,7 @@ class LoaderDoor:
         source.slices &= not (exact and loader.num_workers)
         if len(self._sources) > _MOST_SOURCES:
             self._close(self._sources.pop(next(iter(self._sources))))
-        if source.is_taken:
+        if source.is_taken or source.is_outdated_and_in_use:
             return None
         began = clock()
         source.check(None)

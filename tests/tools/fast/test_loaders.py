@@ -237,6 +237,18 @@ def test_an_iterator_that_has_ended_takes_nothing_from_the_next(twins):
     assert twins.outcome("%%fast -q\n", NOISY + "loader = DataLoader(data, 8, num_workers=2)", loop)[0][-1] == [0, 9]
 
 
+def test_a_look_at_one_batch_leaves_later_passes_their_speed(twins):
+    before = "loader = DataLoader(TensorDataset(data.x), 8, True, num_workers=2)"
+    assert "sliced batches" in twins(before, "next(first := iter(loader))\n" + cell(), exact=False).names
+
+
+def test_a_path_in_a_batch_is_no_reason_against_workers(twins):
+    before = "import pathlib; paths = [pathlib.Path('a')] * 68\n" + item("return torch.rand(1), paths[i]") + LISTING
+    twins.outcome("%%fast -q -o report\n", before, "list(loader)")
+    report = twins.notebook["report"]
+    assert [each.name for each in report.applied] == [WORKERS] and WORKERS not in {e.name for e in report.declined}
+
+
 def test_an_iterators_workers_can_be_shut_down(twins):
     loop = "next(it := iter(loader)); it._shutdown_workers(); import multiprocessing; seen += multiprocessing.active_children()"
     twins(NOISY + "loader = DataLoader(data, 8, num_workers=2)", loop)
