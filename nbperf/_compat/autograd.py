@@ -128,6 +128,12 @@ def memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def dense_memory_of(tensor: torch.Tensor) -> int:
+    """As ``memory_of``, and 0 for a tensor that has no one block of memory."""
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or is_wrapper_subclass(tensor))
+    return memory_of(tensor) if is_dense else 0
+
+
 def version(tensor: torch.Tensor) -> int:
     """How often a tensor has been changed in place. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else int(tensor._version)

@@ -18,7 +18,7 @@ _OWN_MAGIC = re.compile(
 )
 
 
-def _as_without_us(show: Any) -> Any:
+def _hiding_our_frames(show: Any) -> Any:
     def showtraceback(exc_tuple: Any = None, *args: Any, **kwargs: Any) -> Any:
         if (error := (exc_tuple or sys.exc_info())[1]) is not None:
             error.__traceback__ = without_our_frames(error.__traceback__, anywhere=True)
@@ -68,7 +68,7 @@ class AlwaysFast:
 
         patches = self._running.enter_context(Patches())
         patches.wrap(self._shell, "run_code", adopting)
-        patches.wrap(self._shell, "showtraceback", _as_without_us)
+        patches.wrap(self._shell, "showtraceback", _hiding_our_frames)
 
     def _after(self, result: Any) -> None:
         self._depth = max(0, self._depth - 1)

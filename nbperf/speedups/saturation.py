@@ -21,18 +21,13 @@ _LOGARITHMS = {"log", "log1p", "log2", "log10", "logit", "xlogy", "atanh", "bina
 _ENDS = re.compile(r".*(mm|conv|attention|softmax|_norm|_like).*|linear|matmul|einsum|new_\w+")
 
 
-def memory(tensor: torch.Tensor) -> int:
-    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or autograd.is_wrapper_subclass(tensor))
-    return autograd.memory_of(tensor) if is_dense else 0
-
-
 class Saturation:
     def __init__(self) -> None:
         self._kinds: dict[int, int] = {}
         self._has_logarithm = False
 
     def _kind(self, tensor: torch.Tensor) -> int:
-        return self._kinds.get(memory(tensor), _ORDINARY)
+        return self._kinds.get(autograd.dense_memory_of(tensor), _ORDINARY)
 
     def note(self, name: str, inputs: Sequence[torch.Tensor], result: Any) -> None:
         """Of each operator of one call, in order."""
@@ -46,7 +41,7 @@ class Saturation:
         elif name == "mul" and any(each.grad_fn and self._kind(each) < kind for each in inputs):  # A gate, and no mask.
             kind = _BOUNDED
         for each in autograd.tensors_in(result):
-            self._kinds[memory(each)] = kind if each.is_floating_point() else _ORDINARY
+            self._kinds[autograd.dense_memory_of(each)] = kind if each.is_floating_point() else _ORDINARY
 
     def harms(self, outputs: Sequence[torch.Tensor]) -> bool:
         return self._has_logarithm or _PROBABILITY in map(self._kind, outputs)

@@ -66,7 +66,7 @@ class LoaderPass:
         if not loader.num_workers:
             self._generator.manual_seed(int(self._random.integers(2**62)))
         self._own_workers, self._pins = loader.num_workers, loader.pin_memory and torch.cuda.is_available()
-        self._seeded = just_seeded() if may_evaluate(loader) and not loader.num_workers else set()
+        self._unused_seeds = just_seeded() if may_evaluate(loader) and not loader.num_workers else set()
         self._pool: Pool | None = None
         self._periods: list[float] = []
         #: The batches that the sampler has given and the loop has not had. While there are workers, those load them.
@@ -134,7 +134,7 @@ class LoaderPass:
 
     def _may_add_workers(self) -> bool:
         # Draws that follow a seed are meant to repeat. The first batch shows whether loading makes them.
-        if self._seeded and (self._handed_out is None or not self._seeded <= just_seeded()):
+        if self._unused_seeds and (self._handed_out is None or not self._unused_seeds <= just_seeded()):
             return False
         forks = loaders.start_method(self._loader) == "fork" and not multiprocessing.current_process().daemon
         return self._is_settled and forks and not self._ahead and not self._source.off and not self._source.is_taken

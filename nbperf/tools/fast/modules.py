@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import re
 import weakref
 from collections.abc import Callable, Hashable
@@ -13,11 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbperf._compat import cuda, dynamo, graphs, modes, modules
+from nbperf._compat import cuda, dynamo, first_call, graphs, modes
 from nbperf._compat.dynamo import transparent, untraced
 from nbperf._compat.patching import Patches
-from nbperf.observe.usercode import is_user_class, name_in_scope, names_in
-from nbperf.speedups.angles import PERIODIC
+from nbperf.observe.usercode import name_in_scope
+from nbperf.speedups import angles
 from nbperf.speedups.calls import Call, Unfit
 from nbperf.speedups.graphs.graph import modes_now
 from nbperf.speedups.graphs.module_audit import has_hidden_dropout
@@ -82,7 +81,7 @@ class ModuleDoor:
             return _ModuleCall(self, original, call)
 
         put_in = functools.partial(patches.wrap, nn.Module, "__call__", standing_in)
-        modules.before_first_call(patches, self._is_open, put_in) if self._is_late else put_in()
+        first_call.before_first_call(patches, self._is_open, put_in) if self._is_late else put_in()
 
     @property
     def in_call(self) -> bool:
@@ -130,19 +129,13 @@ class ModuleDoor:
             found = self._by_id[key] = weakref.ref(module, lambda _: self._by_id.pop(key, None)), known
         return found[1]
 
-    def _may_feed_angle(self) -> bool:
-        """Whether a module that runs as it is may take the sine of what its child returns."""
-        kinds = (kind for parent, _ in self._parents for kind in type(parent).__mro__ if is_user_class(kind))
-        methods = (each for kind in kinds for name, each in vars(kind).items() if name != "__init__")
-        methods = (inspect.unwrap(each) for each in methods if inspect.isfunction(each))
-        return any(PERIODIC & names_in(each.__code__) for each in methods if inspect.isfunction(each))
-
     def _calls(self, known: _Known, call: Call) -> ModuleCalls | None:
         key = call.module.training, modes_now(), call.kind()
         calls = known.kinds.get(key)
         if calls is None and len(known.kinds) < _MOST_KINDS:
             model = known.name, known.description, repr(key)
-            calls = known.kinds[key] = ModuleCalls(known.name, model, self._shared, known.slots, self._may_feed_angle())
+            feeds_angle = any(angles.may_take_one(parent) for parent, _ in self._parents)
+            calls = known.kinds[key] = ModuleCalls(known.name, model, self._shared, known.slots, feeds_angle)
             calls.descends = dynamo.is_compiled(call.module)
             self.device = call.tensors[0].device if call.tensors else self.device
         return calls

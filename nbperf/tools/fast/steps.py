@@ -132,7 +132,7 @@ class Step:
         self._first_s = self._first_s or clock() - self._ledger.spent_s
         one = self._this_pass(sys._getframe(1)) if self._plain_s else None
         if one is None:
-            # No module has graphs then, and so none has timed what fast spares the backward passes.
+            # Under second derivatives no module times its backward pass as written, so the first passes have to.
             self._door.shared.hands_over = self._door.shared.second_derivatives and self._passes <= _WATCHED
             self._began = clock() - self._ledger.spent_s, self._ledger.plain_clock(), self._ledger.calls
             return False
