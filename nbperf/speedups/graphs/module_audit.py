@@ -299,6 +299,7 @@ class ModuleAudit:
             sum(each.requires_grad for each in result.tensors),
             # cuDNN's recurrent layers take float16 under any autocast.
             not self._saturation.harms(result.tensors)
+            and PERIODIC.isdisjoint(audit.python.names_passed_over())  # Another shape may lead there, unchecked.
             and not any(isinstance(each, nn.RNNBase) for each in guard.modules),
             any("conv" in name for name in names),
             any(

@@ -133,6 +133,12 @@ class CallTrace:
         own = self.variables.get(code, ())
         return {name for name, is_global in found if (name not in own if is_global else not only_globals)}
 
+    def names_passed_over(self) -> set[str]:
+        """Those on the lines that did not run, in the user's functions that did."""
+        users = ((code, ran) for code, (_, ran) in self.lines.items() if is_user_file(code.co_filename))
+        lines = (names for code, ran in users for line, names in _names_by_line(code).items() if line not in ran)
+        return {name for names in lines for name, _ in names}
+
     def imports(self, code: types.CodeType) -> list[types.ModuleType]:
         """The modules that a function's own ``import`` statements may have given it."""
         names = tuple(f".{each.argval}" for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME")

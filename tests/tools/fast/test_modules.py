@@ -263,8 +263,17 @@ def test_16_bits_are_not_used_where_they_would_round_an_angle(twins, angle, is_r
 
 
 def test_16_bits_end_where_a_later_line_takes_an_angle(twins):
-    result = twins(hidden("if late:", "    h = h.cos()", "return h"), twins.loop("late = epoch > 2"), exact=False)
+    before = "def wave(h): return h.cos()\n" + hidden("if late:", "    h = wave(h)", "return h")
+    result = twins(before, twins.loop("late = epoch > 2"), exact=False)
     assert "bfloat16 autocast" in result.names and "goes into `cos`" in result.reasons
+
+
+def test_16_bits_are_not_used_where_another_shape_may_take_an_angle(twins, graphs):
+    before = "rates = torch.linspace(0.1, 1, 32, device=device)[None]\n"
+    before += hidden("if len(h) == 40:", "    h = h + (h.new_full((40, 1), 901).float() @ rates).sin()", "return h")
+    cell = "with torch.no_grad():\n    for step in range(60):\n"
+    cell += "        seen.append(model(data.x[: 40 if step > 30 and step % 7 == 0 else 68].to(device)))"
+    assert "bfloat16 autocast" not in twins(before, cell, exact=False, tolerance=0.01).names
 
 
 def test_16_bits_are_not_used_in_a_child_whose_parent_takes_an_angle(twins):
