@@ -44,8 +44,12 @@ def next_sequence_nr() -> int:
     return int(torch.autograd._get_sequence_nr())
 
 
+def running_node() -> Any:
+    """The node whose backward is running, or ``None`` outside backward."""
+    return torch._C._current_autograd_node()
+
+
 def running_sequence_nr() -> int | None:
-    """The number of the node whose backward is running, or ``None`` outside backward."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
 

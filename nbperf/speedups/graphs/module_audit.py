@@ -154,8 +154,10 @@ class Audited:
     multiplies: bool
     #: Whether it may have attention that is written out: a softmax between two batched products.
     attends: bool
-    #: Whether it takes a sine, or another periodic function.
+    #: Whether it may take a sine, or another periodic function.
     has_angles: bool
+    #: Whether the user's functions that it runs have lines that it has not.
+    has_other_lines: bool
 
     @property
     def mask_sources(self) -> Sequence[torch.Tensor] | None:
@@ -188,6 +190,10 @@ class ModuleAudit:
         self._trace: CallTrace | None = None
         self._guard: Guard | None = None
         self._flaws, self._saturation = 0, Saturation()
+        #: Of all the calls so far, since the lines of each stay allowed.
+        self._has_angles = self._saturates = False
+        #: The lines of the first call, whose operators are not watched, until another has run them too.
+        self._unwatched: CallTrace | None = None
         #: Whether ``result`` covers lines that the one before it did not.
         self.has_new_lines = False
 
@@ -253,7 +259,13 @@ class ModuleAudit:
             raise Unfit(f"it calls `{trace.effect}`, which a replay would not")
         if trace.compiled or audit.events:
             raise Unfit("it is compiled" if trace.compiled else "it takes a gradient itself")
-        if guard is not None:
+        self._has_angles |= not PERIODIC.isdisjoint(audit.operators)
+        self._saturates |= self._saturation.harms(result.tensors)
+        if guard is None:
+            self._unwatched = trace
+        else:
+            if self._unwatched and not self._unwatched.users_lines() - trace.users_lines():
+                self._unwatched = None
             if drawn := next((name for name, at in guard.streams().items() if at != before[1][name]), ""):
                 raise Unfit(f"it draws from {drawn}, and a replay would not")
             changed = guard.change()
@@ -298,14 +310,13 @@ class ModuleAudit:
             no_graph,
             sum(each.requires_grad for each in result.tensors),
             # cuDNN's recurrent layers take float16 under any autocast.
-            not self._saturation.harms(result.tensors)
-            and PERIODIC.isdisjoint(audit.python.names_passed_over())  # Another shape may lead there, unchecked.
-            and not any(isinstance(each, nn.RNNBase) for each in guard.modules),
+            not self._saturates and not any(isinstance(each, nn.RNNBase) for each in guard.modules),
             any("conv" in name for name in names),
             any(
                 "mm" in name or name in ("linear", "matmul", "einsum") or "attention" in name or "transformer" in name
                 for name in names
             ),
             bool(_ATTENTION.search(" ".join(names))),
-            not PERIODIC.isdisjoint(names),
+            self._has_angles or self._unwatched is not None,
+            trace.has_passed_over_lines,
         )

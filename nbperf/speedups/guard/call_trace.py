@@ -133,11 +133,16 @@ class CallTrace:
         own = self.variables.get(code, ())
         return {name for name, is_global in found if (name not in own if is_global else not only_globals)}
 
-    def names_passed_over(self) -> set[str]:
-        """Those on the lines that did not run, in the user's functions that did."""
+    def users_lines(self) -> set[tuple[types.CodeType, int]]:
         users = ((code, ran) for code, (_, ran) in self.lines.items() if is_user_file(code.co_filename))
-        lines = (names for code, ran in users for line, names in _names_by_line(code).items() if line not in ran)
-        return {name for names in lines for name, _ in names}
+        return {(code, line) for code, ran in users for line in ran}
+
+    @property
+    def has_passed_over_lines(self) -> bool:
+        """In the user's functions that ran."""
+        ran = self.users_lines()
+        lines = ((code, line) for code in {code for code, _ in ran} for _, line in dis.findlinestarts(code))
+        return any(line and line > code.co_firstlineno and (code, line) not in ran for code, line in lines)
 
     def imports(self, code: types.CodeType) -> list[types.ModuleType]:
         """The modules that a function's own ``import`` statements may have given it."""

@@ -39,8 +39,8 @@ _MOST_COMPILES = 2
 class Candidates:
     """``model`` describes the call in a way that holds for a model that is built again."""
 
-    def __init__(self, shared: RunState, rate: CallRate, model: Hashable, feeds_angle: bool) -> None:
-        self._shared, self._rate, self._model, self._feeds_angle = shared, rate, model, feeds_angle
+    def __init__(self, shared: RunState, rate: CallRate, model: Hashable) -> None:
+        self._shared, self._rate, self._model = shared, rate, model
         self._recipes: list[Recipe] = []
         self._compiling: Recipe | None = None
         self._compiles = 0
@@ -80,7 +80,7 @@ class Candidates:
         )
         if dtype is torch.float16 and any(each.requires_grad for each in call.tensors):
             dtype = None  # Loss scaling ends at the weights.
-        dtype = dtype if lowers and audited.takes_16_bits and not self._feeds_angle else None
+        dtype = dtype if lowers and audited.takes_16_bits else None
         attends = audited.attends and bool(dtype or torch.is_autocast_enabled(graphs.DEVICE))
         digits, half = Recipe(tf32, None, layout), Recipe(tf32, dtype, layout, attends)
         recipes = [half, digits] if audited.convolves or attends else [digits, half]

@@ -171,7 +171,7 @@ class Chooser:
             is_wanted = self.recipe.compiled is None or self.recipe.compiled.takes(call)
         else:
             is_wanted = self._candidates.takes(call) or (self._is_worth_compiling and self._rate.repeats_shape)
-        self._sample = Sample(call, self._rate.calls) if is_wanted else None
+        self._sample = Sample(call, self._rate.calls, self._shared) if is_wanted else None
         return self._sample
 
     def run_trials(self, audited: Audited, forward_s: float) -> None:
@@ -294,7 +294,7 @@ class Chooser:
             why = why or trials.recipe_disagreement(recipe)
             eager = self.eager if why else trials.timing(recipe)
         except RoundedAngle as error:
-            return self._ledger.decline(recipe.names[0], self._name, str(error), place_of(error))
+            return self._ledger.decline(recipe.names[0], self._name, str(error), error.place or place_of(error))
         except Exception as error:
             if why := str(error) if isinstance(error, NotFused) else f"it failed ({describe(error, 120)})":
                 decline(why, place_of(error))

@@ -64,8 +64,7 @@ class Ledger:
 
     def mentions(self, words: set[str]) -> bool:
         """Whether the code that is running, or a function of the user's that it names, has one of these words."""
-        running = [each for each in self._stack() if is_user_file(each.f_code.co_filename)]
-        workloads = [self._workload, *map(Workload.of_frame, running)]
+        workloads = [self._workload, *map(Workload.of_frame, self.running())]
         return any(not words.isdisjoint(Discovery(each).words) for each in workloads)
 
     @contextlib.contextmanager
@@ -84,6 +83,10 @@ class Ledger:
             if frame is self._base:
                 break
         return found
+
+    def running(self) -> list[FrameType]:
+        """The frames of the user's code in this cell."""
+        return [each for each in self._stack() if is_user_file(each.f_code.co_filename)]
 
     def planned(self) -> tuple[int, int]:
         """How often the caller's line is to run by the user's loops, and the steps that a trainer is to make."""

@@ -41,7 +41,7 @@ _PICKING_GRADIENTS = {"register_hook", "retain_grad", "autograd", "register_mult
 class ModuleCalls:
     """``model`` describes these calls in a way that holds for a model that is built again."""
 
-    def __init__(self, name: str, model: Hashable, shared: RunState, slots: list[Slot], feeds_angle: bool) -> None:
+    def __init__(self, name: str, model: Hashable, shared: RunState, slots: list[Slot]) -> None:
         self._name, self._shared, self._ledger = name, shared, shared.ledger
         #: Whether it runs as it is from now on, and its children are looked at in its place.
         self.descends = False
@@ -49,7 +49,7 @@ class ModuleCalls:
         self._rests = False
         self._in_cell = shared.source, model
         self._audit, self._rate = ModuleAudit(), CallRate(shared.ledger, shared.history.calls.get(self._in_cell, 0))
-        candidates, store = Candidates(shared, self._rate, model, feeds_angle), GraphStore(slots, shared.memory)
+        candidates, store = Candidates(shared, self._rate, model), GraphStore(slots, shared.memory)
         self.chooser = Chooser(name, shared, self._rate, self._audit, candidates, store)
         self._padder = Padder(name, shared, self._rate)
         self._guarded_calls = self._churn = 0
@@ -166,12 +166,15 @@ class ModuleCalls:
         recipe, shape = self.chooser.recipe, call.shape()
         may_stray = audited.no_graph or shape not in self._shapes_run
         is_bound = not recipe.compiled.takes(call) if recipe.compiled else recipe.scales or recipe.attention
-        with CallTrace(within=audited.trace).active() if may_stray and is_bound else contextlib.nullcontext():
+        # 16 bits have been checked on the audit's lines alone, and another shape may lead to others.
+        is_bound_once = bool(recipe.dtype) and audited.has_other_lines
+        is_watched = may_stray if is_bound else is_bound_once and shape not in self._shapes_run
+        with CallTrace(within=audited.trace).active() if is_watched else contextlib.nullcontext():
             value = second_derivatives.run(recipe, audited, self.chooser.wanted, call)
         if is_bound and shape not in self._shapes_run and not audited.guard.holds():  # By a branch within one line.
             audited.guard.restore()
             raise Strayed
-        if is_bound and len(self._shapes_run) < _MOST_SHAPES:
+        if is_watched and len(self._shapes_run) < _MOST_SHAPES:
             self._shapes_run.add(shape)
         return value
 

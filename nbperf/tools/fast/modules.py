@@ -16,7 +16,6 @@ from nbperf._compat import cuda, dynamo, first_call, graphs, modes
 from nbperf._compat.dynamo import transparent, untraced
 from nbperf._compat.patching import Patches
 from nbperf.observe.usercode import name_in_scope
-from nbperf.speedups import angles
 from nbperf.speedups.calls import Call, Unfit
 from nbperf.speedups.graphs.graph import modes_now
 from nbperf.speedups.graphs.module_audit import has_hidden_dropout
@@ -134,8 +133,7 @@ class ModuleDoor:
         calls = known.kinds.get(key)
         if calls is None and len(known.kinds) < _MOST_KINDS:
             model = known.name, known.description, repr(key)
-            feeds_angle = any(angles.may_take_one(parent) for parent, _ in self._parents)
-            calls = known.kinds[key] = ModuleCalls(known.name, model, self._shared, known.slots, feeds_angle)
+            calls = known.kinds[key] = ModuleCalls(known.name, model, self._shared, known.slots)
             calls.descends = dynamo.is_compiled(call.module)
             self.device = call.tensors[0].device if call.tensors else self.device
         return calls

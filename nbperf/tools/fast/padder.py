@@ -21,7 +21,7 @@ _MOST_UNPADDED = 16
 
 class Padder:
     def __init__(self, name: str, shared: RunState, rate: CallRate) -> None:
-        self._name, self._ledger, self._rate = name, shared.ledger, rate
+        self._name, self._shared, self._ledger, self._rate = name, shared, shared.ledger, rate
         self._may_pad, self._is_checked = not shared.exact, False  # Dropout would draw other numbers.
         self._padding: Padding | None = None
         self._sample: Sample | None = None
@@ -46,7 +46,7 @@ class Padder:
         length = self._padding.length(call)
         is_padded = length and self._padding.padded_length(length) > length
         self._unpadded = 0 if is_padded else self._unpadded + 1
-        self._sample = Sample(call, self._rate.calls) if is_padded else None
+        self._sample = Sample(call, self._rate.calls, self._shared) if is_padded else None
         return self._sample
 
     def is_unchecked(self, call: Call, audited: Audited) -> bool:

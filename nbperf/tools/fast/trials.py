@@ -25,6 +25,7 @@ from nbperf.speedups.guard.call_trace import CallTrace
 from nbperf.speedups.loss_scaling import LossScale
 from nbperf.speedups.padding import Padding
 from nbperf.speedups.recipes import Recipe, fresh_casts
+from nbperf.tools.fast.run_state import RunState
 
 Run = Callable[[Call], Any]
 #: A run is timed up to three times, until so long has gone by. The first may have had to ask the driver for memory.
@@ -42,11 +43,12 @@ SENSITIVE = "the model is so sensitive to rounding that no check could vouch for
 class Sample:
     """A live call's inputs, and the gradients that its outputs then got."""
 
-    def __init__(self, call: Call, number: int) -> None:
-        self._number = number
+    def __init__(self, call: Call, number: int, shared: RunState) -> None:
+        self._number, self._shared = number, shared
         self.call = call.on([each.detach().clone().requires_grad_(each.requires_grad) for each in call.tensors])
         self.gradients: dict[int, torch.Tensor] = {}
         self.live: list[bool] = []
+        self._later: set[str] = set()
 
     def watch(self, value: Any) -> Any:
         """The call's result, with outputs of its own: one that is used for another gets gradients from there too."""
@@ -55,7 +57,7 @@ class Sample:
         outputs = [each.clone() if each.requires_grad else each for each in result.tensors]
         for index, each in enumerate(outputs):
             if each.requires_grad:
-                each.register_hook(functools.partial(_note, self.gradients, index))
+                each.register_hook(functools.partial(_note, self.gradients, self._later, self._shared, index))
         return result.on(outputs) if any(self.live) else value
 
     def is_complete(self, calls: int) -> bool:
@@ -71,8 +73,15 @@ class Sample:
         """A loss scale may have overflowed."""
         return all(math.isfinite(each.sum(dtype=torch.float32)) for each in self.gradients.values())
 
+    def check_its_use(self, harmless: angles.Written) -> None:
+        """Raises ``RoundedAngle``."""
+        angles.check_outside(self._later if self.gradients else {""}, self._shared.ledger.running(), harmless)
 
-def _note(found: dict[int, torch.Tensor], index: int, gradient: torch.Tensor | None) -> None:
+
+def _note(
+    found: dict[int, torch.Tensor], later: set[str], shared: RunState, index: int, gradient: torch.Tensor | None
+) -> None:
+    later |= angles.on_the_way(shared.backward_roots)
     if gradient is not None and index not in found and not modes.is_batched(gradient):
         found[index] = gradient.detach().clone()
 
@@ -219,9 +228,13 @@ class Trials:
     def recipe_disagreement(self, recipe: Recipe) -> str:
         """Why a recipe cannot be vouched for, or nothing. Raises ``RoundedAngle``."""
         source, precision = replace(recipe, compiled=None), self._precision(recipe)
-        if recipe.dtype and self._audited.has_angles:
-            with self._audited.restoring(), fresh_casts():
-                angles.check(lambda: source.run(self.sample.call))
+        if recipe.dtype and not self._audited.takes_16_bits:  # On a line that has not run before.
+            return "it would round a probability to 0 or 1"
+        if recipe.dtype:
+            audited, call = self._audited, self.sample.call
+            with audited.restoring(), fresh_casts():
+                harmless = angles.check_inside(call.module, lambda: source.run(call), audited.trace, audited.has_angles)
+            self.sample.check_its_use(harmless)
         as_is = self._precision(Recipe())
         comparable = functools.partial(self._comparable, drops=not recipe.attention)
         why = self._disagreement(lambda: comparable(Recipe()), comparable(source), precision, as_is) if source else ""

@@ -247,43 +247,15 @@ def test_16_bits_are_checked_again_before_a_far_longer_sequence(twins, graphs):
     assert "bfloat16 autocast" in twins(before, cell, exact=False, tolerance=0.01).names
 
 
-@pytest.mark.parametrize(
-    ("angle", "is_rounded"),
-    [("t.to(h.dtype) * rates", True), ("t.type_as(h).float() * rates", True), ("t @ rates[None]", True), ("t * rates", False)],
-)  # fmt: skip
-def test_16_bits_are_not_used_where_they_would_round_an_angle(twins, angle, is_rounded):
-    before = "rates = torch.linspace(0.1, 1, 32, device=device)\n"
-    before += (
-        f"def forward(self, x, t):\n    h = self.body[0](x)\n    return self.head(h + ({angle}).sin().to(h.dtype))\n"
-    )
-    cell = "with torch.no_grad():\n    for step in range(40):\n        t = torch.full((68, 1), 0.0 if step < 30 else 901.0)\n"
-    cell += "        seen.append(model(data.x.to(device), t.to(device)))"
-    result = twins(before + "Net.forward = forward", cell, exact=False)
-    assert ("bfloat16 autocast" not in result.names) == ("goes into `sin`" in result.reasons) == is_rounded
-
-
-def test_16_bits_end_where_a_later_line_takes_an_angle(twins):
-    before = "def wave(h): return h.cos()\n" + hidden("if late:", "    h = wave(h)", "return h")
-    result = twins(before, twins.loop("late = epoch > 2"), exact=False)
-    assert "bfloat16 autocast" in result.names and "goes into `cos`" in result.reasons
-
-
-def test_16_bits_are_not_used_where_another_shape_may_take_an_angle(twins, graphs):
-    before = "rates = torch.linspace(0.1, 1, 32, device=device)[None]\n"
-    before += hidden("if len(h) == 40:", "    h = h + (h.new_full((40, 1), 901).float() @ rates).sin()", "return h")
-    cell = "with torch.no_grad():\n    for step in range(60):\n"
-    cell += "        seen.append(model(data.x[: 40 if step > 30 and step % 7 == 0 else 68].to(device)))"
-    assert "bfloat16 autocast" not in twins(before, cell, exact=False, tolerance=0.01).names
-
-
-def test_16_bits_are_not_used_in_a_child_whose_parent_takes_an_angle(twins):
-    result = twins(hidden("print()", "return h.sin()"), exact=False)
-    assert (GRAPHS, "model.body") in result.applied and "bfloat16 autocast" not in result.names
-
-
 @pytest.mark.filterwarnings("ignore:.*backward hook")
 def test_a_backward_hook_of_the_old_kind_runs_in_every_step(twins):
     twins("model.body[2].register_backward_hook(lambda layer, into, out: seen.append(out[0].norm()))")
+
+
+def test_16_bits_end_where_a_later_line_takes_the_logarithm_of_a_sigmoid(twins):
+    before = hidden("if late:", "    h = h + 0.1 * (1 - h.sigmoid()).log()", "return h")
+    result = twins(before, twins.loop("late = epoch > 2"), exact=False)
+    assert "bfloat16 autocast" in result.names and "round a probability" in result.reasons
 
 
 def test_a_model_can_be_traced(twins):

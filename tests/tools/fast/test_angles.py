@@ -1,0 +1,128 @@
+"""16 bits stay away from values that become angles, and from nothing else."""
+
+import pytest
+
+HALF = "bfloat16 autocast"
+WAVES = """
+import math
+rates = torch.linspace(0.1, 1, 32, device=device)[None]
+def angle(h): return h.new_full((len(h), 1), 901).float() @ rates
+def wave(h): return h + angle(h).sin()
+class Wave(nn.Module):
+    def forward(self, h): return wave(h)
+"""
+RARE_SHAPE = """
+with torch.no_grad():
+    for step in range(60):
+        seen.append(model(data.x[: 40 if step > 30 and step % 7 == 0 else 68].to(device)))
+"""
+
+
+def hidden(*lines):
+    return WAVES + "def hidden(self, h):\n" + "".join(f"    {line}\n" for line in lines) + "Net.hidden = hidden\n"
+
+
+def using(twins, outputs):
+    return twins.step.replace("model(x.to(device))", outputs.replace("OUT", "model(x.to(device))"))
+
+
+@pytest.mark.parametrize(
+    ("angle", "is_rounded"),
+    [("t.to(h.dtype) * rates", True), ("t.type_as(h).float() * rates", True), ("t @ rates[None]", True), ("t * rates", False)],
+)  # fmt: skip
+def test_16_bits_are_not_used_where_they_would_round_an_angle(twins, angle, is_rounded):
+    before = "rates = torch.linspace(0.1, 1, 32, device=device)\n"
+    before += (
+        f"def forward(self, x, t):\n    h = self.body[0](x)\n    return self.head(h + ({angle}).sin().to(h.dtype))\n"
+    )
+    cell = "with torch.no_grad():\n    for step in range(40):\n        t = torch.full((68, 1), 0.0 if step < 30 else 901.0)\n"
+    cell += "        seen.append(model(data.x.to(device), t.to(device)))"
+    result = twins(before + "Net.forward = forward", cell, exact=False)
+    assert ("bfloat16 autocast" not in result.names) == ("goes into `sin`" in result.reasons) == is_rounded
+
+
+def test_16_bits_end_where_a_later_line_takes_an_angle(twins):
+    result = twins(
+        hidden("if late:", "    h = h % 100.0 * 0 + h", "return h"), twins.loop("late = epoch > 2"), exact=False
+    )
+    assert HALF in result.names and "goes into `remainder`" in result.reasons
+
+
+@pytest.mark.parametrize(
+    ("lines", "more", "text"),
+    [
+        (["if len(h) == 40:", "    h = h + angle(h).sin()", "return h"], "", "h = h + angle(h).sin()"),
+        (["return h + torch.sin(angle(h)) if len(h) == 40 else h"], "", "torch.sin"),
+        (["return wave(h) if len(h) == 40 else h"], "", "def wave"),
+        (["return self.bend(h) if len(h) == 40 else h"], "Net.bend = lambda self, h: wave(h)", "def wave"),
+        (
+            ["return self.by_size[len(h) == 40](h)"],
+            "model.by_size = nn.ModuleList([nn.Identity(), Wave()])",
+            "def wave",
+        ),
+    ],
+)
+def test_16_bits_are_not_used_where_another_shape_may_take_an_angle(twins, graphs, lines, more, text):
+    result = twins(hidden(*lines) + more, RARE_SHAPE, exact=False, tolerance=0.01)
+    assert HALF not in result.names
+    assert [text in each.where.text for each in result.report.declined if each.name == HALF] == [True]
+
+
+def test_a_shape_that_leads_to_unchecked_lines_runs_as_written(twins, graphs):
+    before = hidden("if len(h) == 40:", "    h = h + angle(h) % 6.28", "return h")
+    assert HALF in twins(before, RARE_SHAPE, exact=False, tolerance=0.05).names
+
+
+@pytest.mark.parametrize("rare_step", [2, 3])
+def test_nor_is_a_line_trusted_that_only_the_audit_has_run(twins, graphs, rare_step):
+    before = hidden("if len(h) == 40:", "    h = h + angle(h) % 6.28", "return h")
+    twins(before, RARE_SHAPE.replace("step > 30", f"step == {rare_step} or step > 30"), exact=False, tolerance=0.05)
+
+
+def test_a_harmless_line_of_a_rare_shape_leaves_16_bits_on(twins):
+    result = twins(hidden("if len(h) == 40:", "    h = h * 2", "return h"), RARE_SHAPE, exact=False)
+    assert HALF in result.names and not result.reasons
+
+
+def test_16_bits_are_not_used_in_a_child_whose_parent_takes_an_angle(twins):
+    result = twins(hidden("print()", "return h + h.detach().sin()"), exact=False)
+    assert ("CUDA graphs", "model.body") in result.applied and HALF not in result.names
+
+
+@pytest.mark.parametrize("outputs", ["(OUT * 8).cos()", "field(OUT)"])
+def test_16_bits_are_not_used_for_outputs_that_become_angles(twins, outputs):
+    before = """
+    class Field(nn.Linear):
+        def forward(self, points): return super().forward(points.cos())
+    field = Field(4, 4).to(device)
+    """
+    warm = "for _ in range(12): field(torch.ones(8, 4, device=device, requires_grad=True)).sum().backward()\n"
+    result = twins(before, warm + twins.loop(step=using(twins, outputs)), exact=False)
+    assert ("CUDA graphs", "model") in result.applied and (HALF, "model") not in result.applied
+    assert "goes into `cos`" in result.reasons
+
+
+def test_nor_for_such_outputs_without_gradients(twins):
+    before = "def encode(points): return torch.sin(points * 512)"
+    cell = "with torch.no_grad():\n    for step in range(40):\n        seen.append(encode(model(data.x.to(device))))"
+    assert HALF not in twins(before, cell, exact=False, tolerance=0.01).names
+
+
+def test_a_sine_that_gets_nothing_rounded_leaves_16_bits_on(twins):
+    before = (
+        WAVES
+        + """
+class Placed(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cos", torch.arange(32.0).cos())
+    def hidden(self, h): return h * self.cos
+    def sample(self, t): return wave(t)
+model = Placed().to(device)
+opt = torch.optim.SGD(model.parameters(), lr=0.02)
+"""
+    )
+    step = "x = x * torch.cos(torch.ones(1))\n" + twins.step
+    assert HALF in twins(before, twins.loop(step=step), exact=False).names
+    cell = "with torch.no_grad():\n    for step in range(40):\n        seen.append(model(data.x.to(device) * math.cos(step)))"
+    assert HALF in twins(before, cell, exact=False).names
