@@ -29,3 +29,8 @@ def expect_uncaptured_steps(optimizer: Optimizer) -> None:
 
 def scale_of(scaler: GradScaler) -> torch.Tensor | None:
     return scaler._scale if scaler.is_enabled() else None
+
+
+def scaler_stages(scaler: GradScaler) -> list[object]:
+    """How far a ``GradScaler`` has got with each optimizer since its last ``update``."""
+    return [each["stage"] for each in vars(scaler).get(SCALER_SCRATCH, {}).values()]

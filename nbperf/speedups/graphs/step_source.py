@@ -32,8 +32,8 @@ from nbperf.observe.variables import flow
 
 #: A statement that calls one of these works on the host, and so runs as it is.
 _ON_HOST = re.compile(
-    r"(.*\.)?(item|cpu|cuda|to|numpy|tolist|append|extend|step|update|set_\w+|add_scalar|(as_|[A-Z]\w*)?[Tt]ensor|from_numpy)"
-    r"|print|float|int|next|(np|numpy|random|time|wandb)\..*"
+    r"(.*\.)?(item|cpu|cuda|to|numpy|tolist|append|extend|step|update|unscale_|set_\w+|add_scalar"
+    r"|(as_|[A-Z]\w*)?[Tt]ensor|from_numpy)|print|float|int|next|(np|numpy|random|time|wandb)\..*"
 )
 #: Code with one of these may not mean the same in a function of its own.
 _TIED_TO_FRAME = {"super", "locals", "vars", "globals", "eval", "exec", "get_ipython"}

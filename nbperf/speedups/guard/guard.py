@@ -432,7 +432,8 @@ class Guard:
             return None
         if issubclass(kind, torch.optim.Optimizer) and not (self._limits.updates or by_any_name):
             return self._some(own, own.keys() & {"param_groups", *self._words}, f"{path}.")
-        if issubclass(kind, torch.amp.GradScaler):
+        if issubclass(kind, torch.amp.GradScaler):  # Its notes on a step are a new dict after each.
+            self._saved.add_read(functools.partial(optim.scaler_stages, obj), f"the state of {path}")
             return self._some(own, own.keys() - {optim.SCALER_SCRATCH}, f"{path}.")
         if issubclass(kind, nn.Module) and not by_any_name and self._has_not_run(obj):
             users_own = True  # Such as a metric, which the loop updates between the calls.

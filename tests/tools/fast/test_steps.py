@@ -20,6 +20,11 @@ SLOPE = "out = model(x)\nslope, = torch.autograd.grad(out, x, torch.ones_like(ou
 PENALTY = SLOPE + STEP.replace("model(x), y)", "out, y) + slope.square().mean()")
 RAW = "w = torch.randn(16, 4, device=device, requires_grad=True)"
 BY_HAND = "loss = (x @ w - y).square().mean()\nloss.backward()\nwith torch.no_grad():\n    w -= 0.05 * w.grad\n"
+SCALER = "scaler = torch.amp.GradScaler(device)\ndef prepare(): scaler.unscale_(opt)"
+SCALED = STEP.replace(
+    "loss.backward()\nopt.step()",
+    "scaler.scale(loss).backward()\nUNSCALE\nnn.utils.clip_grad_norm_(model.parameters(), 0.1)\nscaler.step(opt)\nscaler.update()",
+)
 
 
 def adding(term):
@@ -38,6 +43,7 @@ REPLAYED = {
     "raw tensors": (RAW, "pass", BY_HAND + "    w.grad.zero_()\n"),
     "raw tensors with a decaying rate": (RAW, "rate = 0.05 / (1 + epoch // 3)", BY_HAND.replace("0.05", "rate") + "w.grad = None\n"),
     "clipping, with its norm kept": ("", "pass", after_backward("norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)") + "seen.append(norm.item())\n"),
+    "a scaler that unscales": (SCALER, "pass", SCALED.replace("UNSCALE", "scaler.unscale_(opt)")),
     "gradients dropped in mid-step": ("", "pass", "loss = F.mse_loss(model(x), y)\nopt.zero_grad()\nloss.backward()\nopt.step()\n"),
     "under a schedule": ("opt = torch.optim.Adam(model.parameters()); plan = torch.optim.lr_scheduler.OneCycleLR(opt, 0.01, 60)", "pass", "loss = F.mse_loss(model(x), y)\nopt.zero_grad()\nloss.backward()\nopt.step()\nplan.step()\n"),
     "accumulation": ("", "pass", STEP.replace("opt.zero_grad()", "if len(seen) % 2 == 0: opt.zero_grad()")),
@@ -58,6 +64,7 @@ REPLAYED = {
     "a list of terms": ("", "pass", "terms = [model(x * k).square().mean() for k in (1, 2)]\n" + adding("sum(terms)") + "seen.append(terms.pop().item())\n"),
 }  # fmt: skip
 DECLINED = {
+    "a helper that unscales": (SCALER, "pass", SCALED.replace("UNSCALE", "prepare()")),
     "a draw from Python": ("def noise():\n    return random.random()", "pass", adding("noise() * model(x).mean()")),
     "a counter": ("calls = []\ndef count():\n    calls.append(1)\n    return 1 / len(calls)", "pass", adding("count() * model(x).mean()")),
     "a value read in a helper": ("def scale(y):\n    return 2.0 if y.sum() > 0 else 1.0", "pass", adding("scale(y) * model(x).mean()")),
