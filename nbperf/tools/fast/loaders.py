@@ -18,6 +18,7 @@ from nbperf._compat import loading
 from nbperf._compat.dynamo import untraced
 from nbperf._compat.patching import Patches
 from nbperf.observe import loaders
+from nbperf.speedups.data.sample_guard import SampleGuard
 from nbperf.tools.fast.batch_source import BatchSource, innermost
 from nbperf.tools.fast.ledger import LOADERS, Ledger
 from nbperf.tools.fast.loader_pass import LoaderPass, may_evaluate
@@ -64,18 +65,25 @@ class LoaderDoor:
         #: The data sets that were let go, while they live. One that comes back stays.
         self._dropped: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
-        self._seeded: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
+        #: For each loader with persistent workers, its data set as those would have it: as at its first pass.
+        self._persistent: weakref.WeakKeyDictionary[DataLoader[Any], SampleGuard | None] = weakref.WeakKeyDictionary()
 
     def install(self, patches: Patches) -> None:
         def standing_in(original: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(original)
             @untraced
             def iterate(loader: DataLoader[Any]) -> Any:
+                guard = self._persistent.get(loader) if loader.persistent_workers else None
+                if guard is not None and not guard.holds():
+                    self._persistent[loader] = None
+                    with guard.as_it_was():
+                        return original(loader)
                 source = self._source(loader) if self._is_open() else None
                 if source is None:
                     return original(loader)
-                seeded = not (loader.persistent_workers and loader in self._seeded)  # Those are seeded only once.
-                self._seeded.add(loader)
+                seeded = loader not in self._persistent  # Those are seeded only once.
+                if loader.persistent_workers:
+                    self._persistent.setdefault(loader, source.guard)
                 return LoaderPass(loader, source, self._ledger, seeded, next(self._numbers))
 
             return iterate
@@ -141,5 +149,6 @@ class LoaderDoor:
                 source.stop_keeping("memory ran short")
 
     def release(self) -> None:
+        self._persistent.clear()
         while self._sources:
             self._close(self._sources.popitem()[1])

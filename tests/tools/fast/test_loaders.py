@@ -332,6 +332,14 @@ def test_a_seed_does_not_cost_persistent_workers_their_cache(twins):
     assert CACHE in twins(before, cell() + "\ndel loader", exact=False).names
 
 
+def test_persistent_workers_keep_the_data_set_of_their_first_pass(twins):
+    before = (
+        item("return self.x[i] * self.gain") + "loader = DataLoader(data, 8, num_workers=2, persistent_workers=True)"
+    )
+    loop = cell("data.gain = 1 + epoch") + "\nseen.append(data.gain)\ndel loader"
+    assert twins.outcome("%%fast -q\n", before, loop)[0][3] == twins.outcome("", before, loop)[0][3]
+
+
 def test_an_interrupt_while_waiting_for_a_worker_loses_no_batch(twins, monkeypatch):
     def start(self, *args, original=Pool.start, **options):
         original(self, *args, **options)
