@@ -31,7 +31,9 @@ class _Tape(TorchDispatchMode):
         written += [given.get("running_mean"), given.get("running_var")]
         self.originals += [(each, each.clone()) for each in _pytree.tree_leaves(written) if each is not None]
         result = func(*args, **kwargs)
-        if func.namespace == "aten" and not func.is_view:
+        # Under inference_mode, `to` and `reshape` arrive whole, and count as views also where they copy.
+        is_copy = func._opname in ("to", "contiguous", "reshape") and result.data_ptr() != args[0].data_ptr()
+        if func.namespace == "aten" and (is_copy or not func.is_view):
             self.calls.append((func, *_pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, result))))
         return result
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn.utils import parametrize
 
 from nbperf._compat import dynamo
 
@@ -42,6 +43,7 @@ def is_ordinary() -> bool:
         or _C._current_graph_task_id() != -1
         or not (_C._is_fwd_grad_enabled() or _C.is_inference_mode_enabled())  # Inside a custom Function's forward.
         or packs_saved_tensors()
+        or parametrize._cache_enabled  # A trial would fill that cache, and use up its tensors.
     )
 
 

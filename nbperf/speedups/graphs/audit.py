@@ -24,6 +24,7 @@ from nbperf.speedups.saturation import Saturation
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _READ_VALUES = {"_local_scalar_dense", "item", "equal", "is_nonzero", "allclose"}
 _SHAPE_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_consecutive", "unique_dim", "bincount"}
+_SHAPE_BY_VALUES |= {"_nested_tensor_from_mask", "_nested_tensor_from_mask_left_aligned"}  # In a TransformerEncoder.
 _MAY_WAIT = {*_READ_VALUES, *_SHAPE_BY_VALUES, "index", "_to_copy", "copy_"}
 #: An activity that a watcher is to hear of, and its subject.
 Event = tuple[str, Any]

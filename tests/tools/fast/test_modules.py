@@ -258,6 +258,26 @@ def test_16_bits_end_where_a_later_line_takes_the_logarithm_of_a_sigmoid(twins):
     assert "bfloat16 autocast" in result.names and "round a probability" in result.reasons
 
 
+def test_a_cache_of_parametrized_weights_is_left_to_the_loop(twins):
+    step = STEP.replace("loss =", "with nn.utils.parametrize.cached(): loss =")
+    twins("nn.utils.parametrizations.weight_norm(model.head)", twins.loop(step=step))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_that_drops_its_padding_is_not_replayed(twins):
+    before = (
+        "model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), 2).to(device).eval()"
+    )
+    cell = "with torch.no_grad():\n    for step in range(30):\n        unused = torch.arange(6) > torch.randint(1, 6, (3, 1))\n"
+    cell += "        seen.append(model(torch.randn(3, 6, 16).to(device), src_key_padding_mask=unused.to(device)))"
+    assert "depends on its values" in twins(before, cell).reasons
+
+
+def test_predictions_under_inference_mode_follow_their_batch(twins):
+    cell = "with torch.inference_mode():\n    for step in range(30): seen.append(model(torch.randn(68, 16).to(device)))"
+    assert {GRAPHS, "bfloat16 autocast"} <= twins("", cell, exact=False).names
+
+
 def test_a_model_can_be_traced(twins):
     twins("model.eval()", "print(torch.jit.trace(model, data.x.to(device)).inlined_graph.str().count('aten::'))")
 
