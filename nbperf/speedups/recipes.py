@@ -56,6 +56,10 @@ class Recipe:
         return str(self.dtype).removeprefix("torch.") if self.dtype else "float16" if self.tf32 else "float32"
 
     @property
+    def rounds(self) -> bool:
+        return bool(self.dtype or self.tf32)
+
+    @property
     def scales(self) -> bool:
         """Whether it has to run under a ``LossScale``."""
         return self.dtype is torch.float16

@@ -19,6 +19,7 @@ from nbperf.speedups.loss_scaling import LossScale
 from nbperf.speedups.recipes import COMPILED, Recipe
 from nbperf.tools.fast.call_rate import CallRate
 from nbperf.tools.fast.candidates import Candidates
+from nbperf.tools.fast.differences import NearCalls, in_solver
 from nbperf.tools.fast.drift import Drift
 from nbperf.tools.fast.graph_store import Changed, GraphStore
 from nbperf.tools.fast.run_state import RunState
@@ -37,6 +38,8 @@ _AS_FAST, _FREED_S = 1.03, 0.002
 _BRIEF_S = 3e-4
 #: What is in use is checked again after this long, and then whenever the run's time has doubled.
 _FIRST_RECHECK_S = 20.0
+#: So many calls are compared with their neighbours: the first, and those after each check of the precision.
+_COMPARED_CALLS = 12
 
 
 class Chooser:
@@ -59,6 +62,9 @@ class Chooser:
         self._put_off: set[str] = set()
         self._recheck_s = _FIRST_RECHECK_S
         self._drift, self._is_in_doubt = Drift(), False
+        #: Why the loop needs all digits.
+        self._needs_digits = ""
+        self._compared_until = _COMPARED_CALLS
 
     def release(self) -> None:
         self.store.clear()
@@ -149,9 +155,29 @@ class Chooser:
         self._is_in_doubt = self.needs_trials = True
         self._sample = None
 
+    def _keep_digits(self, reason: str = "the loop may take the difference of calls on nearly the same inputs") -> None:
+        self._needs_digits = self._needs_digits or reason
+        if self.recipe.rounds:
+            self.drop_recipe(reason)
+
+    def note_loop(self, call: Call, near: NearCalls) -> None:
+        """Before any call."""
+        if self._needs_digits or self._shared.exact:
+            return
+        if self._rate.calls <= self._compared_until:
+            with self._ledger.spending():
+                near.note(call, (self._ledger.updates, self._ledger.backwards), self._keep_digits)
+        if (self.recipe.rounds or self._sample) and in_solver():
+            self._keep_digits("a solver such as L-BFGS needs all digits")
+
+    def _checked(self, trials: Trials) -> None:
+        self._drift.checked(trials.sample.call)
+        if self.recipe.rounds:
+            self._compared_until = self._rate.calls + _COMPARED_CALLS
+
     def note_call(self, call: Call) -> bool:
         """Returns whether the precision has to be checked again first. Until then, calls run as written."""
-        if (self.recipe.dtype or self.recipe.tf32) and not self._is_in_doubt and self._drift.is_longer(call):
+        if self.recipe.rounds and not self._is_in_doubt and self._drift.is_longer(call):
             if self.recipe.compiled:  # It would take a sample of its own size alone.
                 self.release()
             self._doubt()
@@ -231,7 +257,7 @@ class Chooser:
             why = str(error)
         if why:
             self.drop_recipe(why)
-        self._drift.checked(trials.sample.call)
+        self._checked(trials)
         self._is_in_doubt = False
         self.eager = trials.timing(self.recipe) if self.recipe else self.plain
         candidates, plain_s = self._candidates, self.plain.total_s
@@ -289,6 +315,8 @@ class Chooser:
     def _try_candidate(self, trials: Trials, recipe: Recipe, audited: Audited) -> None:
         name, part = recipe.riskiest
         decline = functools.partial(self._ledger.decline, name, self._name)
+        if recipe.rounds and self._needs_digits:
+            return self._ledger.decline(recipe.names[0], self._name, self._needs_digits)
         try:
             why = trials.too_sensitive(recipe) if self._candidates.loads(recipe) else ""
             why = why or trials.recipe_disagreement(recipe)
@@ -311,7 +339,7 @@ class Chooser:
         if gain >= (_HALF_GAIN if is_half else _RECIPE_GAIN):
             self._use(trials, recipe, eager, replayed)
             self._candidates.accept(recipe)
-            self._drift.checked(trials.sample.call)
+            self._checked(trials)
             for name in self._put_off.intersection(recipe.names):
                 self._ledger.declined.pop((name, self._name), None)
         elif recipe.compiled:

@@ -22,6 +22,7 @@ from nbperf.speedups.recipes import Recipe
 from nbperf.tools.fast.call_rate import CallRate
 from nbperf.tools.fast.candidates import Candidates
 from nbperf.tools.fast.chooser import GRAPHS, Chooser
+from nbperf.tools.fast.differences import NearCalls
 from nbperf.tools.fast.graph_store import Changed, GraphStore
 from nbperf.tools.fast.ledger import MODELS
 from nbperf.tools.fast.padder import Padder
@@ -41,8 +42,8 @@ _PICKING_GRADIENTS = {"register_hook", "retain_grad", "autograd", "register_mult
 class ModuleCalls:
     """``model`` describes these calls in a way that holds for a model that is built again."""
 
-    def __init__(self, name: str, model: Hashable, shared: RunState, slots: list[Slot]) -> None:
-        self._name, self._shared, self._ledger = name, shared, shared.ledger
+    def __init__(self, name: str, model: Hashable, shared: RunState, slots: list[Slot], near: NearCalls) -> None:
+        self._name, self._shared, self._ledger, self._near = name, shared, shared.ledger, near
         #: Whether it runs as it is from now on, and its children are looked at in its place.
         self.descends = False
         #: Whether it runs as it is from now on, with its children.
@@ -61,6 +62,7 @@ class ModuleCalls:
         self._audit.forget()
         self.chooser.release()
         self._padder.release()
+        self._near.release()
         self._shapes_run.clear()
 
     def remember(self) -> None:
@@ -79,6 +81,7 @@ class ModuleCalls:
         if self._rests:
             return call.function(call.module, *args, **kwargs)
         self._rate.count(shape := call.shape())
+        self.chooser.note_loop(call, self._near)
         try:
             graph = self._prepare(call, shape)
         except Changed as changed:

@@ -21,6 +21,7 @@ from nbperf.speedups.graphs.graph import modes_now
 from nbperf.speedups.graphs.module_audit import has_hidden_dropout
 from nbperf.speedups.graphs.module_graph import Slot
 from nbperf.tools.fast.chooser import GRAPHS
+from nbperf.tools.fast.differences import NearCalls
 from nbperf.tools.fast.module_calls import ModuleCalls
 from nbperf.tools.fast.run_state import RunState
 
@@ -34,6 +35,7 @@ class _Known:
         self.name = name
         self.kinds: dict[Hashable, ModuleCalls] = {}
         self.slots: list[Slot] = []
+        self.near = NearCalls()
         size = sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
         self.description = type(module).__qualname__, size
         is_layer = next(module.children(), None) is None and type(module).__module__.startswith("torch.")
@@ -133,7 +135,7 @@ class ModuleDoor:
         calls = known.kinds.get(key)
         if calls is None and len(known.kinds) < _MOST_KINDS:
             model = known.name, known.description, repr(key)
-            calls = known.kinds[key] = ModuleCalls(known.name, model, self._shared, known.slots)
+            calls = known.kinds[key] = ModuleCalls(known.name, model, self._shared, known.slots, known.near)
             calls.descends = dynamo.is_compiled(call.module)
             self.device = call.tensors[0].device if call.tensors else self.device
         return calls

@@ -1,0 +1,51 @@
+"""Loops that live on small differences between calls keep all digits."""
+
+import pytest
+
+HALF = "bfloat16 autocast"
+CURVE = """
+model = nn.Sequential(nn.Linear(1, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1)).to(device)
+opt, X = torch.optim.SGD(model.parameters(), 0.01), torch.linspace(-1, 1, 256, device=device)[:, None]
+def closure():
+    opt.zero_grad()
+    loss = F.mse_loss(model(X), X**3 - X**2)
+    loss.backward()
+    return loss
+"""
+SCIPY = """
+from scipy.optimize import minimize
+def at(values):
+    for weight, part in zip(model.parameters(), torch.tensor(values).split([each.numel() for each in model.parameters()])):
+        weight.data.copy_(part.view_as(weight))
+    return closure().item(), torch.cat([each.grad.flatten() for each in model.parameters()]).double().cpu().numpy()
+minimize(at, nn.utils.parameters_to_vector(model.parameters()).tolist(), jac=True, method="L-BFGS-B")
+"""
+LBFGS = "solver = torch.optim.LBFGS(model.parameters(), line_search_fn='strong_wolfe')\nfor _ in range(10): solver.step(closure)\n"
+
+
+@pytest.mark.parametrize("first", [0, 20])
+@pytest.mark.parametrize("solving", [LBFGS, SCIPY], ids=["torch", "scipy"])
+def test_a_solver_gets_as_far(twins, first, solving):
+    cell = f"for _ in range({first}): opt.step(closure)\n{solving}seen.append(closure().item())"
+    (loss,) = twins.outcome("%%fast -q -o report\n", CURVE, cell)[0][3]
+    report = twins.notebook["report"]
+    assert loss < 4e-5 and "needs all digits" in str(report)
+    assert (HALF in {each.name for each in report.applied}) == bool(first)
+
+
+@pytest.mark.parametrize(
+    "slope",
+    ["(model(X + 1e-3) - model(X - 1e-3)) / 2e-3", "(model(X + 1e-3) - torch.no_grad()(model)(X)) / 1e-3"],
+    ids=["central", "one side without gradients"],
+)
+def test_finite_differences(twins, slope):
+    step = f"opt.zero_grad(); edge = model(X[:1] * 0); slope = {slope}; seen.append(slope.detach())\n"
+    step += "    (1e-3 * slope.square().mean() + edge.sum()).backward(); opt.step()"
+    result = twins(CURVE, f"for _ in range(20):\n    {step}", exact=False, tolerance=0.01)
+    assert "CUDA graphs" in result.names and "nearly the same inputs" in result.reasons
+
+
+@pytest.mark.parametrize("other", ["x", "x.flip(0)", "x + 0.3 * torch.randn_like(x)"])
+def test_other_pairs_of_calls_keep_16_bits(twins, other):
+    step = twins.step.replace("model(x.to(device))", f"(model(x.to(device)) + model(({other}).to(device))) / 2")
+    assert HALF in twins("", twins.loop(step=step), exact=False).names
