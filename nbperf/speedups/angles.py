@@ -34,7 +34,7 @@ Written = dict[tuple[CodeType, int], str]
 
 
 class RoundedAngle(Exception):
-    """Why a call cannot run in 16 bits. ``place`` is for a line that is not running."""
+    """Why a call cannot run with fewer digits. ``place`` is for a line that is not running."""
 
     def __init__(self, function: str, place: Place | None = None, *, is_sure: bool = True) -> None:
         verb, what = "would" if is_sure else "might", f"what goes into `{function}`" if function else "an angle"
@@ -72,10 +72,10 @@ def _refuse(lines: Written) -> None:
         raise RoundedAngle(name, (code.co_filename, line, code.co_name), is_sure=False)
 
 
-def check_inside(module: torch.nn.Module, run: Callable[[], Any], within: CallTrace, takes_one: bool) -> Written:
+def check_inside(module: torch.nn.Module, run: Callable[[], Any], within: CallTrace, takes_one: bool) -> None:
     """Raise ``RoundedAngle`` if a call takes one, or if the module has a sine that this call does not show.
 
-    ``takes_one`` says whether the calls of ``within`` may have taken any. Returns the lines found to be harmless.
+    ``takes_one`` says whether the calls of ``within`` may have taken any.
     """
     written, trace = _written((), {"": module}), CallTrace(within=within)
     rounded: dict[int, bool] = {}
@@ -104,7 +104,6 @@ def check_inside(module: torch.nn.Module, run: Callable[[], Any], within: CallTr
     _refuse({line: name for line, name in written.items() if line not in ran or name not in taken})
     if takes_one:
         _refuse(dict.fromkeys(within.users_lines() - ran, ""))
-    return written
 
 
 def on_the_way(roots: Iterable[Any]) -> set[str]:
@@ -127,7 +126,7 @@ def on_the_way(roots: Iterable[Any]) -> set[str]:
     return found
 
 
-def check_outside(later: set[str], running: list[FrameType], harmless: Written) -> None:
+def check_outside(module: torch.nn.Module, later: set[str], running: list[FrameType]) -> None:
     """Raise ``RoundedAngle`` if a call's outputs become one. ``later`` is from ``on_the_way``.
 
     Where gradients leave that open, and for a part of a model, any sine counts that the ``running`` code can reach.
@@ -138,5 +137,6 @@ def check_outside(later: set[str], running: list[FrameType], harmless: Written) 
         roots: dict[str, object] = {}
         for number, frame in enumerate(running):
             roots |= {f"{number}.{name}": each for name, each in Workload.of_frame(frame).roots().items()}
-        written = _written((each.f_code for each in running), roots)
-        _refuse({line: name for line, name in written.items() if line not in harmless})
+        if written := _written((each.f_code for each in running), roots):
+            inside = _written((), {"": module})
+            _refuse({line: name for line, name in written.items() if line not in inside})

@@ -73,9 +73,9 @@ class Sample:
         """A loss scale may have overflowed."""
         return all(math.isfinite(each.sum(dtype=torch.float32)) for each in self.gradients.values())
 
-    def check_its_use(self, harmless: angles.Written) -> None:
+    def check_its_use(self) -> None:
         """Raises ``RoundedAngle``."""
-        angles.check_outside(self._later if self.gradients else {""}, self._shared.ledger.running(), harmless)
+        angles.check_outside(self.call.module, self._later if self.gradients else {""}, self._shared.ledger.running())
 
 
 def _note(
@@ -233,8 +233,9 @@ class Trials:
         if recipe.dtype:
             audited, call = self._audited, self.sample.call
             with audited.restoring(), fresh_casts():
-                harmless = angles.check_inside(call.module, lambda: source.run(call), audited.trace, audited.has_angles)
-            self.sample.check_its_use(harmless)
+                angles.check_inside(call.module, lambda: source.run(call), audited.trace, audited.has_angles)
+        if recipe.rounds:  # TF32 too, since no comparison sees what follows the call.
+            self.sample.check_its_use()
         as_is = self._precision(Recipe())
         comparable = functools.partial(self._comparable, drops=not recipe.attention)
         why = self._disagreement(lambda: comparable(Recipe()), comparable(source), precision, as_is) if source else ""
