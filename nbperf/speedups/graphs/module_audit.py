@@ -17,7 +17,6 @@ from torch import nn
 from nbperf._compat import autograd, graphs, modes
 from nbperf._compat.interrupts import deferred
 from nbperf.observe.usercode import Place, is_user_file
-from nbperf.speedups.angles import PERIODIC
 from nbperf.speedups.calls import Call, Result, Unfit
 from nbperf.speedups.graphs.audit import Audit, limits
 from nbperf.speedups.graphs.graph import is_input
@@ -30,6 +29,8 @@ _MOST_FLAWS = 1
 #: Batch norm changes its statistics without saying so, so every buffer up to this size is taken to change.
 _SMALL_BYTES = 2**20
 GRADIENT_HOOKS = {"register_hook", "retain_grad", "register_prehook", "register_multi_grad_hook"}
+#: Their result keeps only the last digits of a large argument.
+PERIODIC = {name + end for name in ("sin", "cos", "tan", "polar", "remainder", "fmod", "frac") for end in ("", "_")}
 _RECOMPUTING = {
     "checkpoint",
     "checkpoint_sequential",
@@ -192,8 +193,8 @@ class ModuleAudit:
         self._flaws, self._saturation = 0, Saturation()
         #: Of all the calls so far, since the lines of each stay allowed.
         self._has_angles = self._saturates = False
-        #: The lines of the first call, whose operators are not watched, until another has run them too.
-        self._unwatched: CallTrace | None = None
+        #: Whether the lines are those of the first call alone, whose operators are not watched.
+        self._is_unwatched = False
         #: Whether ``result`` covers lines that the one before it did not.
         self.has_new_lines = False
 
@@ -261,11 +262,10 @@ class ModuleAudit:
             raise Unfit("it is compiled" if trace.compiled else "it takes a gradient itself")
         self._has_angles |= not PERIODIC.isdisjoint(audit.operators)
         self._saturates |= self._saturation.harms(result.tensors)
-        if guard is None:
-            self._unwatched = trace
-        else:
-            if self._unwatched and not self._unwatched.users_lines() - trace.users_lines():
-                self._unwatched = None
+        if self._is_unwatched and self._trace is not None:
+            self._trace.forget(self._trace.users_lines() - trace.users_lines())
+        self._is_unwatched = guard is None
+        if guard is not None:
             if drawn := next((name for name, at in guard.streams().items() if at != before[1][name]), ""):
                 raise Unfit(f"it draws from {drawn}, and a replay would not")
             changed = guard.change()
@@ -317,6 +317,6 @@ class ModuleAudit:
                 for name in names
             ),
             bool(_ATTENTION.search(" ".join(names))),
-            self._has_angles or self._unwatched is not None,
+            self._has_angles,
             trace.has_passed_over_lines,
         )

@@ -159,6 +159,10 @@ class CallTrace:
             self.lines.setdefault(code, (names, set()))[1].update(lines)
         self.subjects.update(other.subjects)
 
+    def forget(self, lines: set[tuple[types.CodeType, int]]) -> None:
+        for code, line in lines:
+            self.lines[code][1].remove(line)
+
     def _note_effect(self, name: str, frame: types.FrameType) -> None:
         if self._within is not None or (self._stops_at_effects and not _UNDONE.match(name)):
             raise Strayed

@@ -98,6 +98,10 @@ class Candidates:
         others = (dataclasses.replace(each, **{part: False}) for each in (recipe, *self._recipes))  # type: ignore[arg-type]
         self._recipes = list(dict.fromkeys(filter(None, others)))
 
+    def fall_back(self, recipe: Recipe) -> None:
+        """Where nothing else is left to try, what remains of a recipe that may not round."""
+        self._recipes = self._recipes or [Recipe(channels_last=True)] * recipe.channels_last
+
     def put_off(self, recipe: Recipe) -> None:
         """A fresh network with batch norm amplifies rounding, and does so less once it has trained for a while."""
         self._put_off.append(recipe if recipe.compiled else recipe.anew())

@@ -62,6 +62,8 @@ class Chooser:
         self._put_off: set[str] = set()
         self._recheck_s = _FIRST_RECHECK_S
         self._drift, self._is_in_doubt = Drift(), False
+        #: Whether the module has a sine that no check has reached.
+        self.has_other_angles = False
         #: Why the loop needs all digits.
         self._needs_digits = ""
         self._compared_until = _COMPARED_CALLS
@@ -158,6 +160,7 @@ class Chooser:
     def _keep_digits(self, reason: str = "the loop may take the difference of calls on nearly the same inputs") -> None:
         self._needs_digits = self._needs_digits or reason
         if self.recipe.rounds:
+            self._candidates.fall_back(self.recipe)
             self.drop_recipe(reason)
 
     def note_loop(self, call: Call, near: NearCalls) -> None:
@@ -166,12 +169,14 @@ class Chooser:
             return
         if self._rate.calls <= self._compared_until:
             with self._ledger.spending():
-                near.note(call, (self._ledger.updates, self._ledger.backwards), self._keep_digits)
+                place = [(each.f_code, each.f_lasti) for each in self._ledger.running()]
+                near.note(call, (self._ledger.updates, self._ledger.backwards), place, self._keep_digits)
         if (self.recipe.rounds or self._sample) and in_solver():
             self._keep_digits("a solver such as L-BFGS needs all digits")
 
     def _checked(self, trials: Trials) -> None:
         self._drift.checked(trials.sample.call)
+        self.has_other_angles |= trials.has_other_angles
         if self.recipe.rounds:
             self._compared_until = self._rate.calls + _COMPARED_CALLS
 
@@ -316,12 +321,14 @@ class Chooser:
         name, part = recipe.riskiest
         decline = functools.partial(self._ledger.decline, name, self._name)
         if recipe.rounds and self._needs_digits:
+            self._candidates.fall_back(recipe)
             return self._ledger.decline(recipe.names[0], self._name, self._needs_digits)
         try:
             why = trials.too_sensitive(recipe) if self._candidates.loads(recipe) else ""
             why = why or trials.recipe_disagreement(recipe)
             eager = self.eager if why else trials.timing(recipe)
         except RoundedAngle as error:
+            self._candidates.fall_back(recipe)
             return self._ledger.decline(recipe.names[0], self._name, str(error), error.place or place_of(error))
         except Exception as error:
             if why := str(error) if isinstance(error, NotFused) else f"it failed ({describe(error, 120)})":

@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import sys
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -15,8 +16,8 @@ from nbperf.observe.usercode import frames
 from nbperf.speedups.calls import Call
 
 _SOLVERS = ("torch.optim.lbfgs", "scipy.optimize", "scipy.integrate")
-#: A call is compared with so many before it, in about so many values of each input.
-_EARLIER, _VALUES = 6, 1024
+#: A call is compared with so many before it, in at most so many values of each input.
+_EARLIER, _VALUES = 6, 2048
 #: Between inputs that differ by this share of their spread, bfloat16 puts the difference off by a tenth.
 _NEAR = 0.04
 
@@ -27,8 +28,14 @@ def in_solver() -> bool:
 
 
 def _some_of(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.detach().reshape(-1)
-    return flat[:: max(1, len(flat) // _VALUES) | 1].clone()
+    tensor = tensor.detach()
+    while tensor.numel() > _VALUES:
+        tensor = tensor[(slice(None),) * tensor.shape.index(max(tensor.shape)) + (slice(None, None, 3),)]
+    return tensor.clone()
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu()
 
 
 def _are_near(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
@@ -43,27 +50,32 @@ def _are_near(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
     return differs
 
 
+class _Earlier(NamedTuple):
+    values: list[torch.Tensor]
+    place: object
+    tell: Callable[[], None]
+
+
 class NearCalls:
     """The calls of one module that no backward pass lies between. Those on nearly the same inputs are told so."""
 
     def __init__(self) -> None:
-        self._earlier: collections.deque[tuple[list[torch.Tensor], Callable[[], None]]] = collections.deque(
-            maxlen=_EARLIER
-        )
+        self._earlier: collections.deque[_Earlier] = collections.deque(maxlen=_EARLIER)
         self._step: object = None
 
-    def note(self, call: Call, step: object, tell: Callable[[], None]) -> None:
+    def note(self, call: Call, step: object, place: object, tell: Callable[[], None]) -> None:
+        """Without gradients, calls from one ``place`` are a sampler's steps or a video's frames."""
         if step != self._step or not any(each.is_floating_point() for each in call.tensors):
             self._step = step
             self._earlier.clear()
         values = list(map(_some_of, call.tensors))
-        for others, tell_other in self._earlier:
-            for each in (values, others):  # This waits for the GPU, and so is left until there is a pair.
-                each[:] = [one.cpu() for one in each]
-            if _are_near(values, others):
-                tell_other()
+        for other in (each for each in self._earlier if torch.is_grad_enabled() or each.place != place):
+            for each in (values, other.values):  # This waits for the GPU, and so is left until there is a pair.
+                each[:] = map(_on_host, each)
+            if _are_near(values, other.values):
+                other.tell()
                 tell()
-        self._earlier.append((values, tell))
+        self._earlier.append(_Earlier(values, place, tell))
 
     def release(self) -> None:
         self._earlier.clear()

@@ -18,7 +18,7 @@ from nbperf._compat import loading
 from nbperf._compat.dynamo import untraced
 from nbperf._compat.patching import Patches
 from nbperf.observe import loaders
-from nbperf.speedups.data.sample_guard import SampleGuard
+from nbperf.speedups.guard.guard import Guard
 from nbperf.tools.fast.batch_source import BatchSource, innermost
 from nbperf.tools.fast.ledger import LOADERS, Ledger
 from nbperf.tools.fast.loader_pass import LoaderPass, may_evaluate
@@ -57,6 +57,17 @@ def _fits(loader: DataLoader[Any], exact: bool) -> bool:
     return usual and not lasts and loaders.start_method(loader) == "fork"
 
 
+def _with_earlier_workers(iterate: Callable[..., Any], loader: DataLoader[Any], guard: Guard) -> Any:
+    """torch's own iterator. Its workers go back to what the guard has saved, and its sampler does not."""
+    guards, usual = [guard], loader.worker_init_fn
+    loader.worker_init_fn = lambda worker: guards[0].restore()
+    try:
+        return iterate(loader)
+    finally:
+        loader.worker_init_fn = usual
+        guards.clear()
+
+
 class LoaderDoor:
     def __init__(self, ledger: Ledger, exact: bool, is_open: Callable[[], bool]) -> None:
         self._ledger, self._exact, self._is_open = ledger, exact, is_open
@@ -66,7 +77,7 @@ class LoaderDoor:
         self._dropped: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         #: For each loader with persistent workers, its data set as those would have it: as at its first pass.
-        self._persistent: weakref.WeakKeyDictionary[DataLoader[Any], SampleGuard | None] = weakref.WeakKeyDictionary()
+        self._persistent: weakref.WeakKeyDictionary[DataLoader[Any], Guard | None] = weakref.WeakKeyDictionary()
 
     def install(self, patches: Patches) -> None:
         def standing_in(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -76,14 +87,13 @@ class LoaderDoor:
                 guard = self._persistent.get(loader) if loader.persistent_workers else None
                 if guard is not None and not guard.holds():
                     self._persistent[loader] = None
-                    with guard.as_it_was():
-                        return original(loader)
+                    return _with_earlier_workers(original, loader, guard)
                 source = self._source(loader) if self._is_open() else None
                 if source is None:
                     return original(loader)
                 seeded = loader not in self._persistent  # Those are seeded only once.
                 if loader.persistent_workers:
-                    self._persistent.setdefault(loader, source.guard)
+                    self._persistent.setdefault(loader, source.guard.without_large_arrays if source.guard else None)
                 return LoaderPass(loader, source, self._ledger, seeded, next(self._numbers))
 
             return iterate
@@ -128,9 +138,9 @@ class LoaderDoor:
                 self._dropped[key] = source.dataset
             self._close(self._sources.pop(key))
 
-    @staticmethod
-    def _close(source: BatchSource) -> None:
+    def _close(self, source: BatchSource) -> None:
         source.off = True
+        self._persistent.update((each, None) for each in source.passes if each in self._persistent)
         if source.is_taken:
             source.owner().take_over_workers()
         source.release()
@@ -149,6 +159,5 @@ class LoaderDoor:
                 source.stop_keeping("memory ran short")
 
     def release(self) -> None:
-        self._persistent.clear()
         while self._sources:
             self._close(self._sources.popitem()[1])

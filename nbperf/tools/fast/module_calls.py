@@ -81,8 +81,8 @@ class ModuleCalls:
         if self._rests:
             return call.function(call.module, *args, **kwargs)
         self._rate.count(shape := call.shape())
-        self.chooser.note_loop(call, self._near)
         try:
+            self.chooser.note_loop(call, self._near)
             graph = self._prepare(call, shape)
         except Changed as changed:
             self._descend(f"it changes {changed}, which a replay would not")
@@ -170,7 +170,7 @@ class ModuleCalls:
         may_stray = audited.no_graph or shape not in self._shapes_run
         is_bound = not recipe.compiled.takes(call) if recipe.compiled else recipe.scales or recipe.attention
         # 16 bits have been checked on the audit's lines alone, and another shape may lead to others.
-        is_bound_once = bool(recipe.dtype) and audited.has_other_lines
+        is_bound_once = bool(recipe.dtype) and (audited.has_other_lines or self.chooser.has_other_angles)
         is_watched = may_stray if is_bound else is_bound_once and shape not in self._shapes_run
         with CallTrace(within=audited.trace).active() if is_watched else contextlib.nullcontext():
             value = second_derivatives.run(recipe, audited, self.chooser.wanted, call)

@@ -168,13 +168,13 @@ class Session:
                 shared.picks_gradients |= modes.names_its_inputs(args)
                 lowered, shared.backward_in_tf32 = shared.backward_in_tf32 and not shared.second_derivatives, False
             closed, modules.closed = modules.closed, True
-            roots, shared.backward_roots = shared.backward_roots, args[0]
+            roots, shared.backward_roots[:] = shared.backward_roots[:], args[0]
             try:
                 thread = contextlib.nullcontext() if shared.hands_over else self._on_this_thread()
                 with flags.tf32_products() if lowered else contextlib.nullcontext(), thread:
                     return original(*args, **kwargs)
             finally:
-                modules.closed, shared.backward_roots = closed, roots
+                modules.closed, shared.backward_roots[:] = closed, roots
 
         return backward
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ class RunState:
     #: Whether a forward pass has used TF32 outside a graph, so that the next backward pass may too.
     backward_in_tf32: bool = False
     #: What the backward pass that is running has started from.
-    backward_roots: Sequence[Any] = ()
+    backward_roots: list[Any] = dataclasses.field(default_factory=list)
     #: Whether backward passes are to run on the GPU's own thread, as they would without fast.
     hands_over: bool = False
     #: Whether a module has been given more shapes than a short last batch explains.

@@ -57,7 +57,9 @@ class Sample:
         outputs = [each.clone() if each.requires_grad else each for each in result.tensors]
         for index, each in enumerate(outputs):
             if each.requires_grad:
-                each.register_hook(functools.partial(_note, self.gradients, self._later, self._shared, index))
+                each.register_hook(
+                    functools.partial(_note, self.gradients, self._later, self._shared.backward_roots, index)
+                )
         return result.on(outputs) if any(self.live) else value
 
     def is_complete(self, calls: int) -> bool:
@@ -79,9 +81,10 @@ class Sample:
 
 
 def _note(
-    found: dict[int, torch.Tensor], later: set[str], shared: RunState, index: int, gradient: torch.Tensor | None
+    found: dict[int, torch.Tensor], later: set[str], roots: list[Any], index: int, gradient: torch.Tensor | None
 ) -> None:
-    later |= angles.on_the_way(shared.backward_roots)
+    """It must not refer to the run: the collector cannot see a cycle through a hook."""
+    later |= angles.on_the_way(roots)
     if gradient is not None and index not in found and not modes.is_batched(gradient):
         found[index] = gradient.detach().clone()
 
@@ -134,6 +137,8 @@ class Trials:
     def __init__(self, sample: Sample, audited: Audited, scale: LossScale) -> None:
         self.sample, self._audited, self._scale = sample, audited, scale
         self._activation_bytes = 0
+        #: Whether the check of 16 bits has found a sine that it did not reach.
+        self.has_other_angles = False
 
     def _pass(self, run: Run, recipe: Recipe, watched: bool) -> Outcome:
         sample, device = self.sample, self._audited.device
@@ -231,9 +236,9 @@ class Trials:
         if recipe.dtype and not self._audited.takes_16_bits:  # On a line that has not run before.
             return "it would round a probability to 0 or 1"
         if recipe.dtype:
-            audited, call = self._audited, self.sample.call
-            with audited.restoring(), fresh_casts():
-                angles.check_inside(call.module, lambda: source.run(call), audited.trace, audited.has_angles)
+            call = self.sample.call
+            with self._audited.restoring(), fresh_casts():
+                self.has_other_angles = angles.check_inside(call.module, lambda: source.run(call), self._audited)
         if recipe.rounds:  # TF32 too, since no comparison sees what follows the call.
             self.sample.check_its_use()
         as_is = self._precision(Recipe())

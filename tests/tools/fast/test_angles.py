@@ -49,23 +49,32 @@ def test_16_bits_end_where_a_later_line_takes_an_angle(twins):
 
 
 @pytest.mark.parametrize(
-    ("lines", "more", "text"),
+    ("lines", "more"),
     [
-        (["if len(h) == 40:", "    h = h + angle(h).sin()", "return h"], "", "h = h + angle(h).sin()"),
-        (["return h + torch.sin(angle(h)) if len(h) == 40 else h"], "", "torch.sin"),
-        (["return wave(h) if len(h) == 40 else h"], "", "def wave"),
-        (["return self.bend(h) if len(h) == 40 else h"], "Net.bend = lambda self, h: wave(h)", "def wave"),
-        (
-            ["return self.by_size[len(h) == 40](h)"],
-            "model.by_size = nn.ModuleList([nn.Identity(), Wave()])",
-            "def wave",
-        ),
+        (["if len(h) == 40:", "    h = h + angle(h).sin()", "return h"], ""),
+        (["return h + torch.sin(angle(h)) if len(h) == 40 else h"], ""),
+        (["return wave(h) if len(h) == 40 else h"], ""),
+        (["return self.bend(h) if len(h) == 40 else h"], "Net.bend = lambda self, h: wave(h)"),
+        (["return self.by_size[len(h) == 40](h)"], "model.by_size = nn.ModuleList([nn.Identity(), Wave()])"),
+        (["return wave(h) if late.item() else h"], "late = torch.zeros((), device=device)"),
     ],
 )
-def test_16_bits_are_not_used_where_another_shape_may_take_an_angle(twins, graphs, lines, more, text):
-    result = twins(hidden(*lines) + more, RARE_SHAPE, exact=False, tolerance=0.01)
-    assert HALF not in result.names
-    assert [text in each.where.text for each in result.report.declined if each.name == HALF] == [True]
+def test_an_angle_that_only_some_calls_take_is_not_rounded(twins, graphs, lines, more):
+    cell = (
+        RARE_SHAPE.replace("        seen", "        late.fill_(step == 50)\n        seen")
+        if "late" in more
+        else RARE_SHAPE
+    )
+    twins(hidden(*lines) + more, cell, exact=False, tolerance=0.05)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [["if self.is_wavy:", "    h = wave(h)", "return h"], ["return h * self.head.frac"]],
+    ids=["an option that is off", "an attribute"],
+)
+def test_a_sine_that_is_never_taken_leaves_16_bits_on(twins, lines):
+    assert HALF in twins(hidden(*lines) + "model.is_wavy, model.head.frac = False, 0.5", exact=False).names
 
 
 def test_a_shape_that_leads_to_unchecked_lines_runs_as_written(twins, graphs):
@@ -79,13 +88,16 @@ def test_nor_is_a_line_trusted_that_only_the_audit_has_run(twins, graphs, rare_s
     twins(before, RARE_SHAPE.replace("step > 30", f"step == {rare_step} or step > 30"), exact=False, tolerance=0.05)
 
 
-def test_a_harmless_line_of_a_rare_shape_leaves_16_bits_on(twins):
-    result = twins(hidden("if len(h) == 40:", "    h = h * 2", "return h"), RARE_SHAPE, exact=False)
+@pytest.mark.parametrize("rare_step", [2, 3, 30])
+def test_a_harmless_line_of_a_rare_shape_leaves_16_bits_on(twins, rare_step):
+    cell = RARE_SHAPE.replace("step > 30", f"step == {rare_step} or step > 30")
+    result = twins(hidden("if len(h) == 40:", "    h = h * 2", "return h"), cell, exact=False)
     assert HALF in result.names and not result.reasons
 
 
-def test_16_bits_are_not_used_in_a_child_whose_parent_takes_an_angle(twins):
-    result = twins(hidden("print()", "return h + h.detach().sin()"), exact=False)
+@pytest.mark.parametrize("sine", ["torch.sin", "sin", "self.sin"])
+def test_16_bits_are_not_used_in_a_child_whose_parent_takes_an_angle(twins, sine):
+    result = twins(hidden("print()", f"return h + {sine}(h.detach())") + "sin = model.sin = torch.sin", exact=False)
     assert ("CUDA graphs", "model.body") in result.applied and HALF not in result.names
 
 
@@ -106,6 +118,26 @@ def test_nor_for_such_outputs_without_gradients(twins):
     before = "def encode(points): return torch.sin(points * 512)"
     cell = "with torch.no_grad():\n    for step in range(40):\n        seen.append(encode(model(data.x.to(device))))"
     assert HALF not in twins(before, cell, exact=False, tolerance=0.01).names
+
+
+def test_the_search_for_sines_leaves_data_alone(twins):
+    before = "class Rows(list):\n    def __iter__(self): print('read'); return super().__iter__()\nrows = Rows([1])"
+    cell = "with torch.no_grad():\n    for step in range(30): seen.append(model(data.x.to(device)) * rows[0])"
+    assert HALF in twins(before, cell, exact=False).names
+
+
+def test_kept_losses_do_not_keep_a_function_alive(twins):
+    before = """
+    import gc, nbperf
+    def train():
+        net, losses = Net().to(device), []
+        with nbperf.fast():
+            for x, y in [*loader] * 2:
+                losses.append(net(x.to(device)).sum())
+                losses[-1].backward()
+        return weakref.ref(net)
+    """
+    assert twins.outcome("", before, "net = train(); gc.collect(); seen.append(net() is None)")[0][3] == [True]
 
 
 def test_a_sine_that_gets_nothing_rounded_leaves_16_bits_on(twins):

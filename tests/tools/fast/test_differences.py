@@ -49,3 +49,27 @@ def test_finite_differences(twins, slope):
 def test_other_pairs_of_calls_keep_16_bits(twins, other):
     step = twins.step.replace("model(x.to(device))", f"(model(x.to(device)) + model(({other}).to(device))) / 2")
     assert HALF in twins("", twins.loop(step=step), exact=False).names
+
+
+def test_a_sampler_keeps_16_bits(twins):
+    cell = "x = X.clone()\nwith torch.no_grad():\n    for _ in range(40): x += 0.01 * model(x)\nseen.append(x)"
+    assert HALF in twins(CURVE, cell, exact=False).names
+
+
+def test_channels_last_stays(twins):
+    before = (
+        "model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh()).to(device); X = torch.randn(4, 3, 8, 8, device=device)"
+    )
+    result = twins(before, "for _ in range(20): (model(X + 1e-3) - model(X)).sum().backward()", exact=False)
+    assert "channels_last" in result.names and HALF not in result.names
+
+
+@pytest.mark.parametrize(
+    "extra", ["torch.rand(4).to(device, torch.float8_e4m3fn)", "torch.rand(2**18).to(device).expand(2**18, -1)"]
+)
+def test_any_argument_can_be_compared(twins, extra):
+    before = "Net.forward = lambda self, x, extra: self.head(self.body(x))"
+    result = twins(
+        before, f"for _ in range(2): seen.append(model(data.x.to(device), {extra}).sum().item())", exact=False
+    )
+    assert not result.reasons

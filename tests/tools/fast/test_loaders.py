@@ -336,6 +336,7 @@ def test_persistent_workers_keep_the_data_set_of_their_first_pass(twins):
     before = (
         item("return self.x[i] * self.gain") + "loader = DataLoader(data, 8, num_workers=2, persistent_workers=True)"
     )
+    before += "\nPoints.__len__ = lambda self: 8 * self.gain"
     loop = cell("data.gain = 1 + epoch") + "\nseen.append(data.gain)\ndel loader"
     assert twins.outcome("%%fast -q\n", before, loop)[0][3] == twins.outcome("", before, loop)[0][3]
 
