@@ -54,7 +54,7 @@ def renew_accumulators(weights: Sequence[torch.Tensor]) -> None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         gc.collect()
         return
-    for weight in weights:
+    for weight in (each for each in weights if each.requires_grad):
         data = weight.data
         try:
             weight.data = data.new_empty(0, dtype=torch.float64 if data.dtype != torch.float64 else torch.float32)

@@ -5,10 +5,6 @@ In bfloat16 a time step of 900 is off by up to 2, and so is its sine. A check on
 
 from __future__ import annotations
 
-import collections
-import dis
-import functools
-import itertools
 import linecache
 import math
 import re
@@ -18,21 +14,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
 
 from nbperf._compat import autograd, dispatch, modes
 from nbperf._compat.autograd import dense_memory_of
-from nbperf.observe.reach import is_frame, is_user_function, reach
-from nbperf.observe.usercode import Place, nested_code
+from nbperf.observe.reachable_code import ReachableCode, names_read
+from nbperf.observe.usercode import Place
 from nbperf.speedups.graphs.module_audit import PERIODIC, Audited
 from nbperf.speedups.guard.call_trace import CallTrace
 
 #: Their functions take no tensor.
 _NO_TENSORS = ("math", "np", "numpy")
-_CALLED_UNNAMED = {"forward", "__call__"}
-_DATA = (Dataset, DataLoader, torch.optim.Optimizer, np.ndarray, list, tuple, set, frozenset, collections.deque)
-#: A larger container holds data, and no code. The search ends after so many objects.
-_MOST_ITEMS, _MOST_OBJECTS = 256, 50_000
 
 #: A line of code that names a periodic function, and that function.
 Written = dict[tuple[CodeType, int], str]
@@ -47,54 +38,17 @@ class RoundedAngle(Exception):
         self.place = place
 
 
-@functools.lru_cache(maxsize=4096)
-def _loaded(code: CodeType) -> list[tuple[int, object, str]]:
-    """Each name that it reads, with its line and what it may be an attribute of."""
-    found: list[tuple[int, object, str]] = []
-    starts, line, before = dict(dis.findlinestarts(code)), code.co_firstlineno, None
-    for each in dis.get_instructions(code):
-        line = starts.get(each.offset) or line
-        if each.opname.startswith("LOAD_") and each.opname != "LOAD_CONST" and isinstance(each.argval, str):
-            found.append((line, before if each.opname in ("LOAD_ATTR", "LOAD_METHOD") else None, each.argval))
-        before = each.argval
-    return found
-
-
 def _written_in(code: CodeType, names: Mapping[str, object]) -> Iterator[tuple[tuple[CodeType, int], str]]:
     """Not ``math.cos``, nor a table such as ``self.cos``. ``names`` are its globals."""
-    for line, owner, name in _loaded(code):
+    for line, owner, name in names_read(code):
         if name in PERIODIC and owner not in _NO_TENSORS:
             is_called = owner == "torch" or re.search(rf"\b{name}\(", linecache.getline(code.co_filename, line))
             of_numbers = owner is None and names.get(name, code) in (vars(math).get(name), vars(np).get(name))
             yield from [((code, line), name)] * bool(is_called and not of_numbers)
 
 
-def _may_hold_code(obj: Any) -> bool:
-    kind = type(obj)
-    if issubclass(kind, dict) or kind in (list, tuple):
-        return (dict if issubclass(kind, dict) else kind).__len__(obj) <= _MOST_ITEMS
-    return not (issubclass(kind, _DATA) or is_frame(obj))
-
-
-def _written(roots: dict[str, object], running: Iterable[FrameType] = ()) -> Written:
-    """In the running code, and in the user's functions that it or ``roots`` lead to. A method has to be named."""
-
-    def is_unnamed(obj: Any) -> bool:
-        return is_user_function(obj) and "." in obj.__qualname__.rpartition(">.")[2] and obj.__name__ not in words
-
-    codes: dict[CodeType, Mapping[str, object]] = {}
-    for number, frame in enumerate(running):
-        own = [each for each in nested_code(frame.f_code) if each is frame.f_code or each.co_name[0] == "<"]
-        codes |= dict.fromkeys(own, frame.f_globals)
-        named = (name for code in own for _, owner, name in _loaded(code) if owner is None)
-        scope = collections.ChainMap(dict(frame.f_locals), frame.f_globals)
-        roots |= {f"{number}.{name}": scope.get(name) for name in named}
-    words: set[str] = set()
-    while words != (words := _CALLED_UNNAMED | {name for code in codes for *_, name in _loaded(code)} - {"__init__"}):
-        found = itertools.islice(reach(roots, words, skip=is_unnamed, descend=_may_hold_code), _MOST_OBJECTS)
-        for function in filter(is_user_function, (obj for _, obj, _ in found)):
-            codes |= dict.fromkeys(nested_code(function.__code__), function.__globals__)
-    return dict(pair for code, names in codes.items() for pair in _written_in(code, names))
+def _written(reachable: ReachableCode) -> Written:
+    return dict(pair for code, names in reachable.codes.items() for pair in _written_in(code, names))
 
 
 def _refuse(lines: Written) -> None:
@@ -107,7 +61,7 @@ def check_inside(module: torch.nn.Module, run: Callable[[], Any], audited: Audit
 
     Returns whether the module has a sine on a line that another shape may lead to.
     """
-    written, trace = _written({"": module}), CallTrace(within=audited.trace)
+    written, trace = _written(ReachableCode(module)), CallTrace(within=audited.trace)
     rounded: dict[int, bool] = {}
     taken: set[str] = set()
 
@@ -165,6 +119,7 @@ def check_outside(module: torch.nn.Module, later: set[str], running: list[FrameT
     """
     if name := max(later, default=""):
         raise RoundedAngle(name)
-    if (later or any(each.f_code.co_name == "forward" for each in running)) and (written := _written({}, running)):
-        inside = _written({"": module})
+    is_open = later or any(each.f_code.co_name == "forward" for each in running)
+    if is_open and (written := _written(ReachableCode(running=running))):
+        inside = _written(ReachableCode(module))
         _refuse({line: name for line, name in written.items() if line not in inside})

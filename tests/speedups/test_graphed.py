@@ -68,6 +68,13 @@ def needs_gpu(device):
         pytest.skip("torch captures this on a GPU only")
 
 
+def test_the_leftover_gradient_of_a_frozen_weight_is_followed(both):
+    extra = "model(batches[0][0]).sum().backward(); frozen = model[0].weight.requires_grad_(False)"
+    inside = "loss = loss + nn.utils.clip_grad_norm_([frozen, model[3].weight], 1e3).to(device)"
+    optimizer, between = "torch.optim.SGD(model[3].parameters(), 1e-2)", "if i == 20: frozen.grad = 3 * frozen.grad"
+    assert both(*cells(optimizer, extra, inside, between)).replays > 20
+
+
 def test_no_step_is_added_or_lost_and_outputs_stay_valid(both, notebook):
     status = both(*cells(extra="leftover = model(batches[0][0]).sum()"))
     assert (status.graphs, status.replays, status.reasons) == (1, 37, [])

@@ -60,7 +60,7 @@ class StepAudit:
         if any(each.training and has_hidden_dropout(each) for each in guard.modules):
             raise Unfit("a recurrent layer has dropout, which cannot be checked")
         words = {word for code in trace.lines for word in trace.names(code)}
-        if any(any(autograd.HOOKS(each)) for each in guard.weights) or words & GRADIENT_HOOKS:
+        if any(any(autograd.HOOKS(each)) for each in guard.all_weights) or words & GRADIENT_HOOKS:
             raise Unfit("it has a hook on a gradient")
         return guard
 
@@ -93,7 +93,9 @@ class StepAudit:
                 if self._trace.covers(audit.python) and not changed:
                     _check_pass(one, inputs, results, guard, audit)
                     self.guard, self._state = guard, changing(guard.tensors, audit.written)
-                    self.changed_memory = {memory_of(each) for group in (*self._state, guard.weights) for each in group}
+                    self.changed_memory = {
+                        memory_of(each) for group in (*self._state, guard.all_weights) for each in group
+                    }
                     self.backward_passes = len(audit.events)
                     return results
                 if self._has_flaw:
@@ -111,7 +113,10 @@ class StepAudit:
     def trial(self, one: Pass) -> Iterator[Pass]:
         """Nothing is left of what the block does with the pass that it is given."""
         assert self.guard is not None
-        with restoring(self._state, (one.inputs or self.guard.tensors)[0].device), one.apart(self.guard.weights) as own:
+        with (
+            restoring(self._state, (one.inputs or self.guard.tensors)[0].device),
+            one.apart(self.guard.all_weights) as own,
+        ):
             yield own
 
     def _outcome(self, one: Pass, run: Callable[[Pass], dict[str, Any]]) -> list[list[torch.Tensor | None]]:
@@ -119,7 +124,10 @@ class StepAudit:
         with self.trial(one) as own:
             results = [each.detach().clone() for each in autograd.tensors_in(run(own))]
             state = [each.clone() for group in self._state for each in group]
-            return [*([each] for each in (*results, *state)), list(map(gradient, (*self.guard.weights, *own.inputs)))]
+            return [
+                *([each] for each in (*results, *state)),
+                list(map(gradient, (*self.guard.all_weights, *own.inputs))),
+            ]
 
     def record(self, one: Pass) -> StepGraph:
         """A graph that has been checked on this pass. It has no effect, and may raise ``Unfit`` or ``Strayed``."""
@@ -130,7 +138,7 @@ class StepAudit:
 
         def audited(own: Pass) -> dict[str, Any]:
             nonlocal reads
-            before, inputs = [each.grad for each in guard.weights if each.grad is not None], _condition(own)
+            before, inputs = [each.grad for each in guard.all_weights if each.grad is not None], _condition(own)
             results: dict[str, Any] = audit.run(own.run)
             _check_effects(audit)
             _check_pass(own, inputs, results, guard, audit)

@@ -97,7 +97,7 @@ def check_results(results: dict[str, Any], one: Pass, guard: Guard) -> None:
     new = [each for each in leaves if torch.is_tensor(each) and not guard.knows(each) and not _among(each, inputs)]
     if any(each.grad_fn and not any(map(autograd.is_used_up, nodes_behind(each, ()))) for each in new):
         raise Unfit("it leaves a tensor that may still get a backward pass")
-    grads = [each.grad for each in (*guard.weights, *inputs, *new) if each.is_leaf and each.grad is not None]
+    grads = [each.grad for each in (*guard.all_weights, *inputs, *new) if each.is_leaf and each.grad is not None]
     left = list({id(each): each for each in (*new, *grads)}.values())
     if not all(type(each) is torch.Tensor and is_input(each) and not vars(each) for each in left):
         raise Unfit("it leaves a tensor that is not a dense one on the GPU")
@@ -118,7 +118,7 @@ class StepGraph:
     """Building one changes nothing. ``written`` is what such a pass changes in place, apart from gradients."""
 
     def __init__(self, one: Pass, guard: Guard, trace: CallTrace, written: Tensors, reads_gradients: bool) -> None:
-        self._weights, self._written, self.trace = guard.weights, written, CallTrace(within=trace)
+        self._weights, self._written, self.trace = guard.all_weights, written, CallTrace(within=trace)
         device = (one.inputs or guard.tensors)[0].device
         graphs.renew_accumulators(self._weights)
         try:

@@ -117,7 +117,7 @@ class _Entry:
     def use(self, guard: Guard) -> None:
         self.guard, known = guard, {id(each) for each in (*self.modules, *self.weights)}
         modules = [each for each in guard.modules if id(each) not in known]
-        weights = [each for each in guard.weights if id(each) not in known]
+        weights = [each for each in guard.all_weights if id(each) not in known]
         self.modules += modules
         self.weights += weights
         self.modes_and_gradients[0].extend(map(_training, modules))

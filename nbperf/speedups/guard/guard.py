@@ -131,6 +131,8 @@ class Guard:
             known = len(self._words)
             self._walk(roots)
         self.weights = [tensor for tensor in self._saved.tensors if tensor.requires_grad and tensor.is_leaf]
+        #: With the frozen ones, whose gradients can still be there, to be read or cleared.
+        self.all_weights = [*self.weights, *filter(_is_frozen, self._saved.tensors)]
         self.tensors = self._saved.tensors
         self.device = self._saved.tensors[0].device if self._saved.tensors else None
 
@@ -441,6 +443,10 @@ class Guard:
             return self._some(own, (name for name in self._words if name in own or hasattr(kind, name)), f"{path}.")
         all_read = read and ((by_any_name and not is_torchs) or (self._trace is None and not users_own))
         return self._whole(f"{path}.", own, lambda name: all_read or name in self._words, again)
+
+
+def _is_frozen(tensor: torch.Tensor) -> bool:
+    return not tensor.requires_grad and (isinstance(tensor, nn.Parameter) or tensor.grad is not None)
 
 
 def _items_of(container: Any) -> list[Any]:

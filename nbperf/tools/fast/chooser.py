@@ -157,7 +157,7 @@ class Chooser:
         self._is_in_doubt = self.needs_trials = True
         self._sample = None
 
-    def _keep_digits(self, reason: str = "the loop may take the difference of calls on nearly the same inputs") -> None:
+    def _keep_digits(self, reason: str) -> None:
         self._needs_digits = self._needs_digits or reason
         if self.recipe.rounds:
             self._candidates.fall_back(self.recipe)
@@ -169,9 +169,12 @@ class Chooser:
             return
         if self._rate.calls <= self._compared_until:
             with self._ledger.spending():
-                place = [(each.f_code, each.f_lasti) for each in self._ledger.running()]
-                near.note(call, (self._ledger.updates, self._ledger.backwards), place, self._keep_digits)
-        if (self.recipe.rounds or self._sample) and in_solver():
+                near.note(call, self._ledger, self._keep_digits)
+        if self._sample and (function := max(self._sample.edges, default="")):
+            self._shared.at_edge[self._name] = f"rounding could give `{function}` a value that it cannot take"
+        if reason := self._shared.at_edge.get(self._name):
+            self._keep_digits(reason)
+        elif (self.recipe.rounds or self._sample) and in_solver():
             self._keep_digits("a solver such as L-BFGS needs all digits")
 
     def _checked(self, trials: Trials) -> None:

@@ -6,16 +6,23 @@ A check of one call cannot show that.
 from __future__ import annotations
 
 import collections
+import dis
+import math
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import NamedTuple
 
 import torch
 
+from nbperf.observe.reachable_code import ReachableCode
 from nbperf.observe.usercode import frames
 from nbperf.speedups.calls import Call
+from nbperf.tools.fast.ledger import Ledger
 
 _SOLVERS = ("torch.optim.lbfgs", "scipy.optimize", "scipy.integrate")
+_COMPARING = ("ReduceLROnPlateau", "EarlyStopping")
+_NEAR_INPUTS = "the loop may take the difference of calls on nearly the same inputs"
 #: A call is compared with so many before it, in at most so many values of each input.
 _EARLIER, _VALUES = 6, 2048
 #: Between inputs that differ by this share of their spread, bfloat16 puts the difference off by a tenth.
@@ -38,44 +45,58 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu().double() if tensor.is_floating_point() else tensor.cpu()
 
 
-def _are_near(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
-    if [(each.shape, each.dtype) for each in first] != [(each.shape, each.dtype) for each in second]:
-        return False
-    differs = False
-    for a, b in zip(first, second, strict=True):
-        if not torch.equal(a, b):
-            differs = True
-            if not (a.is_floating_point() and (a - b).norm() < _NEAR * ((a - a.mean()).norm() or a.norm())):
-                return False
-    return differs
+def _gap(first: list[torch.Tensor], second: list[torch.Tensor]) -> float:
+    """The largest difference between two calls' inputs, as a share of their spread."""
+    if [each.shape for each in first] != [each.shape for each in second]:
+        return math.inf
+    for each in (first, second):  # This waits for the GPU, and so is left until there is a pair.
+        each[:] = map(_on_host, each)
+    pairs = [(a, b) for a, b in zip(first, second, strict=True) if not (a.dtype == b.dtype and torch.equal(a, b))]
+    if not all(each.is_floating_point() for pair in pairs for each in pair):
+        return math.inf
+    return max((float((a - b).norm() / ((a - a.mean()).norm() or a.norm())) for a, b in pairs), default=0.0)
+
+
+def _compares(module: torch.nn.Module, running: list[FrameType]) -> bool:
+    """Whether the code around a module may ask which of two losses is less."""
+    outside = ReachableCode(running=running)
+    steps = (
+        each
+        for code in outside.codes.keys() - ReachableCode(module).codes.keys()
+        for each in dis.get_instructions(code)
+    )
+    asks = any(each.opname == "COMPARE_OP" and each.argval in ("<", "<=", ">", ">=") for each in steps)
+    return asks or any(each.__name__ in _COMPARING for each in outside.classes)
 
 
 class _Earlier(NamedTuple):
     values: list[torch.Tensor]
+    step: object
     place: object
-    tell: Callable[[], None]
+    tell: Callable[[str], None]
 
 
 class NearCalls:
-    """The calls of one module that no backward pass lies between. Those on nearly the same inputs are told so."""
+    """The last calls of one module. Those whose differences count are told why."""
 
     def __init__(self) -> None:
         self._earlier: collections.deque[_Earlier] = collections.deque(maxlen=_EARLIER)
-        self._step: object = None
+        self._has_repeated = False
 
-    def note(self, call: Call, step: object, place: object, tell: Callable[[], None]) -> None:
-        """Without gradients, calls from one ``place`` are a sampler's steps or a video's frames."""
-        if step != self._step or not any(each.is_floating_point() for each in call.tensors):
-            self._step = step
-            self._earlier.clear()
-        values = list(map(_some_of, call.tensors))
-        for other in (each for each in self._earlier if torch.is_grad_enabled() or each.place != place):
-            for each in (values, other.values):  # This waits for the GPU, and so is left until there is a pair.
-                each[:] = map(_on_host, each)
-            if _are_near(values, other.values):
-                other.tell()
-                tell()
-        self._earlier.append(_Earlier(values, place, tell))
+    def note(self, call: Call, ledger: Ledger, tell: Callable[[str], None]) -> None:
+        values, step, trains = list(map(_some_of, call.tensors)), ledger.backwards, torch.is_grad_enabled()
+        place = [(each.f_code, each.f_lasti) for each in ledger.running()]
+        for other in self._earlier:
+            # Without gradients, calls from one place are a sampler's steps or a video's frames.
+            if other.step == step and (trains or other.place != place) and 0 < _gap(values, other.values) < _NEAR:
+                other.tell(_NEAR_INPUTS)
+                tell(_NEAR_INPUTS)
+        last = next((each for each in reversed(self._earlier) if each.place == place), None)
+        if trains and last and last.step != step and not self._has_repeated and _gap(values, last.values) == 0:
+            self._has_repeated = True
+            if _compares(call.module, ledger.running()):
+                tell("the loop may compare its losses on one batch, which differ only slightly")
+        self._earlier.append(_Earlier(values, step, place, tell))
 
     def release(self) -> None:
         self._earlier.clear()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from nbperf._compat import autograd
 from nbperf.measure import distance
 from nbperf.speedups.calls import Call
@@ -14,6 +16,17 @@ _LONGER = 4
 _EVERY = 64
 #: With their mean this many times their spread, bfloat16 rounds outputs by a tenth of that spread.
 _OFFSET = 60.0
+#: Up to so many columns may each be a target in units of its own. A mean below the next is as likely a logit's.
+_MOST_COLUMNS, _LARGE = 64, 8.0
+_ROWS = range(4, 256)
+
+
+def offset_columns(output: torch.Tensor) -> list[int]:
+    """Those whose mean is large, and far larger than their spread."""
+    if output.dim() < 2 or not 1 < output.shape[-1] <= _MOST_COLUMNS or output.shape[:-1].numel() < _ROWS.start:
+        return []
+    rows = output.detach().flatten(0, -2)[: _ROWS.stop].cpu().float()
+    return [*(rows.mean(0).abs() > (_OFFSET * rows.std(0)).clamp(min=_LARGE)).nonzero().flatten().tolist()]
 
 
 def _length(call: Call) -> int:
@@ -36,7 +49,8 @@ class Drift:
         self._calls += 1
         if self._calls % self._every:
             return False
-        outputs = [distance.sample(each) for each in autograd.tensors_in(value) if each.is_floating_point()]
-        found = any(each.mean().abs() > _OFFSET * each.std() for each in outputs if len(each) > 1)
+        outputs = [each for each in autograd.tensors_in(value) if each.is_floating_point()]
+        found = any(each.mean().abs() > _OFFSET * each.std() for each in map(distance.sample, outputs) if len(each) > 1)
+        found = found or any(map(offset_columns, outputs))
         self._every *= 1 + found  # An output may be constant by design.
         return found

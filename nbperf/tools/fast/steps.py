@@ -232,7 +232,7 @@ class Step:
         if len(set(map(id, inputs))) < len(inputs) or not self._audit.changed_memory.isdisjoint(map(memory_of, inputs)):
             return None
         shapes = tuple((each.shape, each.stride(), each.dtype, each.device, each.requires_grad) for each in inputs)
-        key = shapes, tuple([each.grad is None for each in guard.weights]), modes_now()
+        key = shapes, tuple([each.grad is None for each in guard.all_weights]), modes_now()
         if (graph := self._graphs.get(key)) is None and self._is_worth_recording(key):
             with self._spending():
                 graph = self._record(key, one)

@@ -17,7 +17,7 @@ from nbperf._compat.interrupts import deferred
 from nbperf.hardware import machine
 from nbperf.measure import agreement, distance
 from nbperf.measure.same_draws import same_draws, without_dropout
-from nbperf.speedups import angles
+from nbperf.speedups import angles, edges
 from nbperf.speedups.calls import Call, Result
 from nbperf.speedups.graphs.module_audit import Audited
 from nbperf.speedups.graphs.module_graph import gradients_of, outside_autocast
@@ -25,6 +25,7 @@ from nbperf.speedups.guard.call_trace import CallTrace
 from nbperf.speedups.loss_scaling import LossScale
 from nbperf.speedups.padding import Padding
 from nbperf.speedups.recipes import Recipe, fresh_casts
+from nbperf.tools.fast.drift import offset_columns
 from nbperf.tools.fast.run_state import RunState
 
 Run = Callable[[Call], Any]
@@ -46,20 +47,24 @@ class Sample:
     def __init__(self, call: Call, number: int, shared: RunState) -> None:
         self._number, self._shared = number, shared
         self.call = call.on([each.detach().clone().requires_grad_(each.requires_grad) for each in call.tensors])
+        self._sources = [each.grad_fn for each in call.tensors]
         self.gradients: dict[int, torch.Tensor] = {}
         self.live: list[bool] = []
         self._later: set[str] = set()
+        #: The functions, in the call or after it, that rounding could take past the edge of their domain.
+        self.edges: set[str] = set()
 
     def watch(self, value: Any) -> Any:
         """The call's result, with outputs of its own: one that is used for another gets gradients from there too."""
         result = Result(value)
         self.live = [each.requires_grad for each in result.tensors]
         outputs = [each.clone() if each.requires_grad else each for each in result.tensors]
+        self.edges.add(edges.behind(result.tensors, edges.is_product, self._sources))
+        self._sources = []
         for index, each in enumerate(outputs):
             if each.requires_grad:
-                each.register_hook(
-                    functools.partial(_note, self.gradients, self._later, self._shared.backward_roots, index)
-                )
+                each.register_hook(functools.partial(_note_use, self._later, self.edges, self._shared.backward_roots))
+                each.register_hook(functools.partial(_note, self.gradients, index))
         return result.on(outputs) if any(self.live) else value
 
     def is_complete(self, calls: int) -> bool:
@@ -80,11 +85,14 @@ class Sample:
         angles.check_outside(self.call.module, self._later if self.gradients else {""}, self._shared.ledger.running())
 
 
-def _note(
-    found: dict[int, torch.Tensor], later: set[str], roots: list[Any], index: int, gradient: torch.Tensor | None
-) -> None:
-    """It must not refer to the run: the collector cannot see a cycle through a hook."""
-    later |= angles.on_the_way(roots)
+def _note_use(periodic: set[str], at_edge: set[str], roots: list[Any], gradient: object) -> None:
+    """A hook must not refer to the run: the collector cannot see a cycle through it."""
+    own = autograd.running_node()
+    periodic |= angles.on_the_way(roots)
+    at_edge.add(edges.behind(roots, lambda node: node is own, (each for each, _ in own.next_functions)))
+
+
+def _note(found: dict[int, torch.Tensor], index: int, gradient: torch.Tensor | None) -> None:
     if gradient is not None and index not in found and not modes.is_batched(gradient):
         found[index] = gradient.detach().clone()
 
@@ -124,8 +132,9 @@ class Outcome:
         if not pairs:  # An index may flip on a tie, so indices count only where there is nothing else.
             samples = zip(map(distance.sample, self.outputs), map(distance.sample, other.outputs), strict=True)
             return max((int((a != b).sum()) / max(1, len(a)) for a, b in samples), default=0.0)
-        # A prediction of 1000 ± 1 is judged by the 1.
         pairs = [(a.cpu(), b.cpu()) if a.numel() < _FEW_VALUES else (a, b) for a, b in pairs]
+        # A prediction of 1000 ± 1 is judged by the 1, also beside others.
+        pairs += [(a[..., column], b[..., column]) for a, b in pairs for column in offset_columns(a)]
         centres = [a.nan_to_num(0, 0, 0).mean() if a.numel() > 1 and a.std() > 0 else 0 for a, _ in pairs]
         found = (
             distance.between_whole([a - centre], [b - centre]) for (a, b), centre in zip(pairs, centres, strict=True)

@@ -73,3 +73,20 @@ def test_any_argument_can_be_compared(twins, extra):
         before, f"for _ in range(2): seen.append(model(data.x.to(device), {extra}).sum().item())", exact=False
     )
     assert not result.reasons
+
+
+@pytest.mark.parametrize(
+    ("after", "compares"),
+    [("plan.step(loss)", True), ("if has_settled(loss): break", True), ("if step % 10 == 0: print(step)", False)],
+)
+def test_a_loop_that_compares_its_losses_on_one_batch(twins, after, compares):
+    before = (
+        CURVE + "plan = torch.optim.lr_scheduler.ReduceLROnPlateau(opt)\ndef has_settled(loss): return loss > seen[0]"
+    )
+    cell = f"for step in range(30):\n    seen.append(loss := opt.step(closure).item())\n    {after}"
+    result = twins(before, cell, exact=False, tolerance=1e-3 if compares else None)
+    assert (HALF not in result.names) == ("losses on one batch" in result.reasons) == compares
+
+
+def test_comparing_losses_of_changing_batches_keeps_16_bits(twins):
+    assert HALF in twins("", twins.loop(step=twins.step + "if loss < 0: break\n"), exact=False).names

@@ -44,6 +44,8 @@ REPLAYED = {
     "raw tensors with a decaying rate": (RAW, "rate = 0.05 / (1 + epoch // 3)", BY_HAND.replace("0.05", "rate") + "w.grad = None\n"),
     "clipping, with its norm kept": ("", "pass", after_backward("norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)") + "seen.append(norm.item())\n"),
     "a scaler that unscales": (SCALER, "pass", SCALED.replace("UNSCALE", "scaler.unscale_(opt)")),
+    "leftover gradients of frozen layers": ("model(data.x.to(device)).sum().backward(); model.body.requires_grad_(False); opt = torch.optim.SGD(model.head.parameters(), 0.02)", "if epoch == 3: model.zero_grad()", after_backward("norm = nn.utils.clip_grad_norm_(model.parameters(), 100)") + "seen.append(norm.item())\n"),
+    "gradients cleared while they are frozen": ("maker = nn.Linear(4, 16).to(device)", "pass", "for p in model.parameters(): p.requires_grad = True\n" + STEP.replace("opt.zero_grad()\n", "") + "for p in model.parameters(): p.requires_grad = False\nfooled = model(maker(y)).mean()\nopt.zero_grad()\nmaker.zero_grad()\nfooled.backward()\n"),
     "gradients dropped in mid-step": ("", "pass", "loss = F.mse_loss(model(x), y)\nopt.zero_grad()\nloss.backward()\nopt.step()\n"),
     "under a schedule": ("opt = torch.optim.Adam(model.parameters()); plan = torch.optim.lr_scheduler.OneCycleLR(opt, 0.01, 60)", "pass", "loss = F.mse_loss(model(x), y)\nopt.zero_grad()\nloss.backward()\nopt.step()\nplan.step()\n"),
     "accumulation": ("", "pass", STEP.replace("opt.zero_grad()", "if len(seen) % 2 == 0: opt.zero_grad()")),

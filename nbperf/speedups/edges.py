@@ -1,0 +1,49 @@
+"""Functions that fail just past the edge of their domain, where a rounded product can land.
+
+In bfloat16 a cosine reaches 1, and ``sqrt(1 - cos**2)`` has no gradient. A covariance stops being positive definite.
+Both happen late in a run, so a check on a new network cannot show them.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+_AT_EDGE = re.compile(r"Acos|Asin|Atanh|Cholesky\w*|TriangularSolve|Linalg(Cholesky|Inv|Solve|Slogdet|Det|Eig|Lu)\w*")
+#: These are at their edge for ``1 - x``.
+_AT_ZERO = re.compile(r"Sqrt|Rsqrt|Log|Log1P")
+_PRODUCT = re.compile(r"(Addm|Bm|Baddbm|M)m|Convolution")
+#: Whatever these are given, their result is in range.
+_RENEWING = re.compile(rf"{_PRODUCT.pattern}|Div|Exp|Sigmoid|Tanh|\w*(Softmax|Norm)\w*|Softplus")
+_PASSING = re.compile(r"Clamp\w*|Add|ToCopy|View")
+
+
+def _name(node: Any) -> str:
+    return str(node.name().partition("Backward")[0])
+
+
+def is_product(node: Any) -> bool:
+    return bool(_PRODUCT.fullmatch(_name(node)))
+
+
+def behind(roots: Iterable[Any], is_rounded: Callable[[Any], bool], ends: Iterable[Any] = ()) -> str:
+    """Such a function that gets a rounded node's value, in the autograd graph from these tensors to those nodes."""
+    pending = [(getattr(each, "grad_fn", None), "", False) for each in roots]
+    seen, ends = set(), set(ends)
+    while pending:
+        node, function, is_at_edge = state = pending.pop()
+        if node is None or node in ends or state in seen:
+            continue
+        if is_at_edge and is_rounded(node):
+            return function
+        seen.add(state)
+        name = _name(node)
+        if _AT_EDGE.fullmatch(name) or (_AT_ZERO.fullmatch(name) and not is_at_edge):
+            function, is_at_edge = name.lower().removeprefix("linalg").removesuffix("ex"), not _AT_ZERO.fullmatch(name)
+        elif function and name == ("Neg" if function == "log1p" else "Rsub"):
+            is_at_edge = True
+        elif _RENEWING.fullmatch(name) or not (is_at_edge or _PASSING.fullmatch(name)):
+            function, is_at_edge = "", False
+        pending += ((each, function, is_at_edge) for each, _ in node.next_functions)
+    return ""
