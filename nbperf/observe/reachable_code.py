@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from nbperf.observe.reach import is_frame, is_user_function, reach
-from nbperf.observe.usercode import nested_code
+from nbperf.observe.usercode import nested_code, variables_of
 
 _CALLED_UNNAMED = {"forward", "__call__"}
 _DATA = (Dataset, DataLoader, torch.optim.Optimizer, np.ndarray, list, tuple, set, frozenset, collections.deque)
@@ -55,7 +55,7 @@ class ReachableCode:
         for frame in running:
             own = [each for each in nested_code(frame.f_code) if each is frame.f_code or each.co_name[0] == "<"]
             self.codes |= dict.fromkeys(own, frame.f_globals)
-            scope = collections.ChainMap(dict(frame.f_locals), frame.f_globals)
+            scope = collections.ChainMap(variables_of(frame), frame.f_globals)
             found += (scope.get(name) for code in own for _, owner, name in names_read(code) if owner is None)
         roots = {str(id(each)): each for each in found}
         self._words: set[str] = set()

@@ -6,6 +6,7 @@ import ast
 import contextlib
 import dis
 import functools
+import inspect
 import linecache
 import os
 import re
@@ -15,6 +16,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType, TracebackType
+from typing import Any
 
 from nbperf.report.findings import Where
 
@@ -84,6 +86,14 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Its local ones. Before Python 3.13, asking for them leaves a copy in the frame that would keep them alive."""
+    found, code = dict(own := frame.f_locals), frame.f_code
+    if type(own) is dict and code.co_flags & inspect.CO_OPTIMIZED and {"locals", "vars"}.isdisjoint(code.co_names):
+        own.clear()
+    return found
 
 
 def place_in(stack: Iterable[tuple[FrameType, int]]) -> Place | None:
@@ -191,7 +201,7 @@ def name_in_scope(obj: object) -> str:
     """What the user's running code calls an object, or nothing."""
     for frame in frames(sys._getframe()):
         if is_user_file(frame.f_code.co_filename):
-            scope = {name: each for name, each in {**frame.f_globals, **frame.f_locals}.items() if name[0] != "_"}
+            scope = {name: each for name, each in {**frame.f_globals, **variables_of(frame)}.items() if name[0] != "_"}
             own = getattr(scope.pop("self", None), "__dict__", {})
             scope |= {f"self.{name}": each for name, each in {**own, **own.get("_modules", {})}.items()}
             if found := next((name for name, each in scope.items() if each is obj), ""):

@@ -40,7 +40,8 @@ def behind(roots: Iterable[Any], is_rounded: Callable[[Any], bool], ends: Iterab
         seen.add(state)
         name = _name(node)
         if _AT_EDGE.fullmatch(name) or (_AT_ZERO.fullmatch(name) and not is_at_edge):
-            function, is_at_edge = name.lower().removeprefix("linalg").removesuffix("ex"), not _AT_ZERO.fullmatch(name)
+            function = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.removeprefix("Linalg").removesuffix("Ex")).lower()
+            is_at_edge = not _AT_ZERO.fullmatch(name)
         elif function and name == ("Neg" if function == "log1p" else "Rsub"):
             is_at_edge = True
         elif _RENEWING.fullmatch(name) or not (is_at_edge or _PASSING.fullmatch(name)):

@@ -126,6 +126,19 @@ def test_the_search_for_sines_leaves_data_alone(twins):
     assert HALF in twins(before, cell, exact=False).names
 
 
+def test_the_search_keeps_no_variable_alive(twins):
+    before = """
+    def run():
+        for _ in range(20):
+            batch = torch.randn(8, 16).to(device)
+            kept.append(weakref.ref(extra := torch.zeros(1)))
+            with torch.no_grad(): model(batch + len(extra))
+        seen.append(sum(each() is not None for each in kept))
+    kept = []
+    """
+    assert HALF in twins(before, "run()", exact=False).names
+
+
 def test_kept_losses_do_not_keep_a_function_alive(twins):
     before = """
     import gc, nbperf
