@@ -10,7 +10,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from nbperf.observe.frameworks import Passes
-from nbperf.observe.usercode import tree_of
+from nbperf.observe.usercode import tree_of, variables_of
 
 _SAME_LENGTH = {"enumerate", "tqdm", "reversed", "sorted", "list", "progress_bar", "track"}
 _HARMLESS = {"len", "int", "float", "round", "math.ceil", "math.floor", "os.environ.get", "os.getenv"}
@@ -81,7 +81,7 @@ def _only_computes(node: ast.AST, names: dict[str, Any], depth: int = 0) -> bool
 
 def _value(node: ast.expr, frame: FrameType) -> Any:
     """Evaluate an expression once more, if that can have no effect."""
-    own = dict(frame.f_locals)
+    own = variables_of(frame)
     if not _only_computes(node, {**frame.f_globals, **own}):
         raise ValueError
     return eval(compile(ast.Expression(node), "<string>", "eval"), frame.f_globals, own)

@@ -25,7 +25,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from nbperf._compat import autograd
-from nbperf.observe.usercode import is_user_class, is_user_file, names_in
+from nbperf.observe.usercode import is_user_class, is_user_file, names_in, variables_of
 
 #: A container is data if it has more items than this, or the containers around it together have. Its items get
 #: no names, and are not visited. Models and optimizers are always walked whole.
@@ -138,7 +138,7 @@ def _iterator_parts(obj: Any) -> Iterable[object]:
     if obj.gi_frame is None:
         return ()
     names = names_in(obj.gi_code) if is_user_file(obj.gi_code.co_filename) else ()
-    return [*obj.gi_frame.f_locals.values(), *map(obj.gi_frame.f_globals.get, names)]
+    return [*variables_of(obj.gi_frame).values(), *map(obj.gi_frame.f_globals.get, names)]
 
 
 def _function_parts(path: str, function: types.FunctionType) -> Iterator[tuple[str, object]]:

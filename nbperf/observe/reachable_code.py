@@ -6,8 +6,8 @@ import collections
 import dis
 import functools
 import itertools
-from collections.abc import Iterable, Mapping
-from types import CodeType, FrameType
+from collections.abc import Iterable
+from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -47,14 +47,14 @@ class ReachableCode:
     """A method has to be named, and ``__init__`` never counts. Data sets are left out."""
 
     def __init__(self, *objects: object, running: Iterable[FrameType] = ()) -> None:
-        #: Each with its globals.
-        self.codes: dict[CodeType, Mapping[str, object]] = {}
-        #: Those of the objects on the way.
+        self.codes: set[CodeType] = set()
+        #: The classes of the objects on the way, and the native functions among those.
         self.classes: set[type] = set()
+        self.natives: list[object] = []
         found = list(objects)
         for frame in running:
             own = [each for each in nested_code(frame.f_code) if each is frame.f_code or each.co_name[0] == "<"]
-            self.codes |= dict.fromkeys(own, frame.f_globals)
+            self.codes.update(own)
             scope = collections.ChainMap(variables_of(frame), frame.f_globals)
             found += (scope.get(name) for code in own for _, owner, name in names_read(code) if owner is None)
         roots = {str(id(each)): each for each in found}
@@ -67,7 +67,9 @@ class ReachableCode:
             for _, obj, _ in itertools.islice(walk, _MOST_OBJECTS):
                 self.classes.add(type(obj))
                 if is_user_function(obj):
-                    self.codes |= dict.fromkeys(nested_code(obj.__code__), obj.__globals__)
+                    self.codes.update(nested_code(obj.__code__))
+                elif type(obj) is BuiltinFunctionType:
+                    self.natives.append(obj)
 
     def _is_unnamed(self, obj: Any) -> bool:
         is_method = is_user_function(obj) and "." in obj.__qualname__.rpartition(">.")[2]

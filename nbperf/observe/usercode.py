@@ -26,6 +26,8 @@ _STANDARD = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.__file__)
 _BY_TEXT = {"get_ipython", "eval", "exec", "globals"}
 _LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|^<(frozen|string|attrs)")
 _GENERATED = re.compile(r"torchinductor|^<(eval_with_key|aot|.* generated )")
+#: Those of a frame, a variable and an argument. With more, `locals()`, `eval` or a debugger is using the dict.
+_OWN_REFERENCES = 3
 #: A shell command or a line magic, and its indentation.
 IPYTHON_LINE = re.compile(r"^([ \t]*)((?:[\w, ]+=\s*)?[!%].*)$", re.MULTILINE)
 _NOTEBOOK = re.compile(r"<ipython-input|ipykernel_\d+|ipython-input-\d+")
@@ -90,8 +92,10 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
     """Its local ones. Before Python 3.13, asking for them leaves a copy in the frame that would keep them alive."""
-    found, code = dict(own := frame.f_locals), frame.f_code
-    if type(own) is dict and code.co_flags & inspect.CO_OPTIMIZED and {"locals", "vars"}.isdisjoint(code.co_names):
+    found = dict(own := frame.f_locals)
+    is_copy = type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    # After a tracer's function, Python writes that copy back.
+    if is_copy and not (frame.f_trace or sys.getprofile()) and sys.getrefcount(own) <= _OWN_REFERENCES:
         own.clear()
     return found
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
-from nbperf.observe.usercode import frames, is_user_file, locate, names_in
+from nbperf.observe.usercode import frames, is_user_file, locate, names_in, variables_of
 from nbperf.report.findings import Where
 
 
@@ -62,7 +62,7 @@ class Workload:
     @classmethod
     def of_frame(cls, frame: FrameType) -> Workload:
         """The body of a ``with`` block, which its caller runs."""
-        local = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+        local = {} if frame.f_locals is frame.f_globals else variables_of(frame)
         names = frozenset(names_in(frame.f_code))
         return cls(namespace=frame.f_globals, names=names, objects=local, filename=frame.f_code.co_filename)
 

@@ -6,13 +6,10 @@ In bfloat16 a time step of 900 is off by up to 2, and so is its sine. A check on
 from __future__ import annotations
 
 import linecache
-import math
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any
 
-import numpy as np
 import torch
 
 from nbperf._compat import autograd, dispatch, modes
@@ -38,17 +35,18 @@ class RoundedAngle(Exception):
         self.place = place
 
 
-def _written_in(code: CodeType, names: Mapping[str, object]) -> Iterator[tuple[tuple[CodeType, int], str]]:
-    """Not ``math.cos``, nor a table such as ``self.cos``. ``names`` are its globals."""
-    for line, owner, name in names_read(code):
-        if name in PERIODIC and owner not in _NO_TENSORS:
-            is_called = owner == "torch" or re.search(rf"\b{name}\(", linecache.getline(code.co_filename, line))
-            of_numbers = owner is None and names.get(name, code) in (vars(math).get(name), vars(np).get(name))
-            yield from [((code, line), name)] * bool(is_called and not of_numbers)
-
-
 def _written(reachable: ReachableCode) -> Written:
-    return dict(pair for code, names in reachable.codes.items() for pair in _written_in(code, names))
+    """Not ``math.cos``, nor a table or a layer that is named ``cos``."""
+
+    def is_one(code: CodeType, line: int, owner: object, name: str) -> bool:
+        if owner in (None, "self"):
+            return any(each is getattr(torch, name, None) for each in reachable.natives)
+        return owner == "torch" or (
+            owner not in _NO_TENSORS and f".{name}(" in linecache.getline(code.co_filename, line)
+        )
+
+    named = ((code, *each) for code in reachable.codes for each in names_read(code) if each[2] in PERIODIC)
+    return {(code, line): name for code, line, owner, name in named if is_one(code, line, owner, name)}
 
 
 def _refuse(lines: Written) -> None:

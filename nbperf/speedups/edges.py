@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 _AT_EDGE = re.compile(r"Acos|Asin|Atanh|Cholesky\w*|TriangularSolve|Linalg(Cholesky|Inv|Solve|Slogdet|Det|Eig|Lu)\w*")
+#: Which input of a solver is the right-hand side, where any value will do.
+_RIGHT_SIDES = {"LinalgSolveEx": 1, "LinalgSolveTriangular": 1, "CholeskySolve": 0, "TriangularSolve": 0}
 #: These are at their edge for ``1 - x``.
 _AT_ZERO = re.compile(r"Sqrt|Rsqrt|Log|Log1P")
 _PRODUCT = re.compile(r"(Addm|Bm|Baddbm|M)m|Convolution")
@@ -46,5 +48,6 @@ def behind(roots: Iterable[Any], is_rounded: Callable[[Any], bool], ends: Iterab
             is_at_edge = True
         elif _RENEWING.fullmatch(name) or not (is_at_edge or _PASSING.fullmatch(name)):
             function, is_at_edge = "", False
-        pending += ((each, function, is_at_edge) for each, _ in node.next_functions)
+        for place, (each, _) in enumerate(node.next_functions):
+            pending.append((each, "", False) if place == _RIGHT_SIDES.get(name) else (each, function, is_at_edge))
     return ""

@@ -9,6 +9,7 @@ import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -193,8 +194,8 @@ class ModuleAudit:
         self._flaws, self._saturation = 0, Saturation()
         #: Of all the calls so far, since the lines of each stay allowed.
         self._has_angles = self._saturates = False
-        #: Whether the lines are those of the first call alone, whose operators are not watched.
-        self._is_unwatched = False
+        #: The user's lines that only the first call has run, whose operators are not watched.
+        self._unwatched: set[tuple[CodeType, int]] = set()
         #: Whether ``result`` covers lines that the one before it did not.
         self.has_new_lines = False
 
@@ -262,14 +263,13 @@ class ModuleAudit:
             raise Unfit("it is compiled" if trace.compiled else "it takes a gradient itself")
         self._has_angles |= not PERIODIC.isdisjoint(audit.operators)
         self._saturates |= self._saturation.harms(result.tensors)
-        if self._is_unwatched and self._trace is not None:
-            self._trace.forget(self._trace.users_lines() - trace.users_lines())
-        self._is_unwatched = guard is None
+        self._unwatched = trace.users_lines() if guard is None else self._unwatched - trace.users_lines()
         if guard is not None:
             if drawn := next((name for name, at in guard.streams().items() if at != before[1][name]), ""):
                 raise Unfit(f"it draws from {drawn}, and a replay would not")
             changed = guard.change()
             if self._trace is not None and self._trace.covers(trace) and not changed:
+                self._trace.forget(self._unwatched)
                 self._guard, self.result = guard, self._describe(call, audit, result, guard, before)
                 return
             self._flaws += 1

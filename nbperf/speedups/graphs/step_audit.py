@@ -60,7 +60,7 @@ class StepAudit:
         if any(each.training and has_hidden_dropout(each) for each in guard.modules):
             raise Unfit("a recurrent layer has dropout, which cannot be checked")
         words = {word for code in trace.lines for word in trace.names(code)}
-        if any(any(autograd.HOOKS(each)) for each in guard.all_weights) or words & GRADIENT_HOOKS:
+        if any(any(autograd.HOOKS(each)) for each in guard.weights) or words & GRADIENT_HOOKS:
             raise Unfit("it has a hook on a gradient")
         return guard
 
@@ -93,9 +93,7 @@ class StepAudit:
                 if self._trace.covers(audit.python) and not changed:
                     _check_pass(one, inputs, results, guard, audit)
                     self.guard, self._state = guard, changing(guard.tensors, audit.written)
-                    self.changed_memory = {
-                        memory_of(each) for group in (*self._state, guard.all_weights) for each in group
-                    }
+                    self.changed_memory = {memory_of(each) for group in (*self._state, guard.weights) for each in group}
                     self.backward_passes = len(audit.events)
                     return results
                 if self._has_flaw:

@@ -161,7 +161,7 @@ class CallTrace:
 
     def forget(self, lines: set[tuple[types.CodeType, int]]) -> None:
         for code, line in lines:
-            self.lines[code][1].remove(line)
+            self.lines[code][1].discard(line)
 
     def _note_effect(self, name: str, frame: types.FrameType) -> None:
         if self._within is not None or (self._stops_at_effects and not _UNDONE.match(name)):

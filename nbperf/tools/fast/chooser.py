@@ -171,8 +171,8 @@ class Chooser:
             with self._ledger.spending():
                 near.note(call, self._ledger, self._keep_digits)
         if self._sample and (function := max(self._sample.edges, default="")):
-            self._shared.at_edge[self._name] = f"rounding could give `{function}` a value that it cannot take"
-        if reason := self._shared.at_edge.get(self._name):
+            self._shared.at_edge[call.module] = f"rounding could give `{function}` a value that it cannot take"
+        if reason := self._shared.at_edge.get(call.module):
             self._keep_digits(reason)
         elif (self.recipe.rounds or self._sample) and in_solver():
             self._keep_digits("a solver such as L-BFGS needs all digits")

@@ -27,6 +27,8 @@ _NEAR_INPUTS = "the loop may take the difference of calls on nearly the same inp
 _EARLIER, _VALUES = 6, 2048
 #: Between inputs that differ by this share of their spread, bfloat16 puts the difference off by a tenth.
 _NEAR = 0.04
+#: A move that is so many times the last is to another point.
+_JUMP = 10
 
 
 def in_solver() -> bool:
@@ -60,11 +62,7 @@ def _gap(first: list[torch.Tensor], second: list[torch.Tensor]) -> float:
 def _compares(module: torch.nn.Module, running: list[FrameType]) -> bool:
     """Whether the code around a module may ask which of two losses is less."""
     outside = ReachableCode(running=running)
-    steps = (
-        each
-        for code in outside.codes.keys() - ReachableCode(module).codes.keys()
-        for each in dis.get_instructions(code)
-    )
+    steps = (each for code in outside.codes - ReachableCode(module).codes for each in dis.get_instructions(code))
     asks = any(each.opname == "COMPARE_OP" and each.argval in ("<", "<=", ">", ">=") for each in steps)
     return asks or any(each.__name__ in _COMPARING for each in outside.classes)
 
@@ -87,11 +85,15 @@ class NearCalls:
         values, step, trains = list(map(_some_of, call.tensors)), ledger.backwards, torch.is_grad_enabled()
         place = [(each.f_code, each.f_lasti) for each in ledger.running()]
         for other in self._earlier:
-            # Without gradients, calls from one place are a sampler's steps or a video's frames.
             if other.step == step and (trains or other.place != place) and 0 < _gap(values, other.values) < _NEAR:
                 other.tell(_NEAR_INPUTS)
                 tell(_NEAR_INPUTS)
-        last = next((each for each in reversed(self._earlier) if each.place == place), None)
+        *_, before, last = None, None, *(each for each in self._earlier if each.place == place)
+        # Without gradients, calls from one place may be a sampler's steps or a video's frames. Those move on evenly.
+        if not trains and before and last and before.step == step:
+            gap = _gap(before.values, last.values)
+            if 0 < gap < _NEAR and not gap < _gap(before.values, values) < _JUMP * gap:
+                tell(_NEAR_INPUTS)
         if trains and last and last.step != step and not self._has_repeated and _gap(values, last.values) == 0:
             self._has_repeated = True
             if _compares(call.module, ledger.running()):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any
 
 import torch
@@ -52,8 +53,8 @@ class RunState:
     hidden_dropout: bool = False
     #: Whether a forward pass has used TF32 outside a graph, so that the next backward pass may too.
     backward_in_tf32: bool = False
-    #: Why none of a module's calls may be rounded, by its name. Only a call with gradients shows that.
-    at_edge: dict[str, str] = dataclasses.field(default_factory=dict)
+    #: Why none of a module's calls may be rounded. Only a call with gradients shows that.
+    at_edge: MutableMapping[torch.nn.Module, str] = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
     #: What the backward pass that is running has started from.
     backward_roots: list[Any] = dataclasses.field(default_factory=list)
     #: Whether backward passes are to run on the GPU's own thread, as they would without fast.

@@ -70,11 +70,23 @@ def test_an_angle_that_only_some_calls_take_is_not_rounded(twins, graphs, lines,
 
 @pytest.mark.parametrize(
     "lines",
-    [["if self.is_wavy:", "    h = wave(h)", "return h"], ["return h * self.head.frac"]],
-    ids=["an option that is off", "an attribute"],
+    [
+        ["if self.is_wavy:", "    h = wave(h)", "return h"],
+        ["return h * self.head.frac"],
+        ["return h + cos(h, h)[:, None]"],
+        ["return h * len(frac)"],
+    ],
+    ids=["an option that is off", "an attribute", "a similarity", "an array"],
 )
 def test_a_sine_that_is_never_taken_leaves_16_bits_on(twins, lines):
-    assert HALF in twins(hidden(*lines) + "model.is_wavy, model.head.frac = False, 0.5", exact=False).names
+    assert (
+        HALF
+        in twins(
+            hidden(*lines)
+            + "model.is_wavy, model.head.frac, cos, frac = False, 0.5, nn.CosineSimilarity(), np.ones(2)",
+            exact=False,
+        ).names
+    )
 
 
 def test_a_shape_that_leads_to_unchecked_lines_runs_as_written(twins, graphs):

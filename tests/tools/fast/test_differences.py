@@ -51,6 +51,13 @@ def test_other_pairs_of_calls_keep_16_bits(twins, other):
     assert HALF in twins("", twins.loop(step=step), exact=False).names
 
 
+@pytest.mark.parametrize("points", ["X", "torch.rand_like(X)"])
+def test_finite_differences_from_one_line_without_gradients(twins, points):
+    cell = f"with torch.no_grad():\n    for _ in range(20):\n        x = {points}\n"
+    cell += "        high, low = [model(x + step) for step in (1e-3, -1e-3)]\n        seen.append((high - low) / 2e-3)"
+    assert "nearly the same inputs" in twins(CURVE, cell, exact=False, tolerance=0.01).reasons
+
+
 def test_a_sampler_keeps_16_bits(twins):
     cell = "x = X.clone()\nwith torch.no_grad():\n    for _ in range(40): x += 0.01 * model(x)\nseen.append(x)"
     assert HALF in twins(CURVE, cell, exact=False).names

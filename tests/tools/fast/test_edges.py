@@ -13,9 +13,10 @@ CASES = {
     "a covariance": (COVARIANCE, "torch.linalg.cholesky(out)", "cholesky"),
     "a cosine that the loop computes": ("self.head(h)", "(0.9 * F.normalize(out)).acos()", ""),
     "a probability that the loop computes": ("self.head(h)", "torch.log(1 - out.sigmoid())", ""),
+    "the mean of a fixed normal": ("self.head(h)", "torch.distributions.MultivariateNormal(out, torch.eye(4, device=device)).log_prob(y.to(device)) / 5", ""),
     "a noise schedule": ("self.head(h) * (1 - self.head.bias.detach().abs()).sqrt()", "out", ""),
     "a root of a mean square": ("self.head(h)", "(out.square().mean() + 1).sqrt()", ""),
-}
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -26,6 +27,15 @@ def test_16_bits_stay_away_from_the_edge_of_a_domain(twins, name):
     cell = twins.loop(step=step) + "with torch.no_grad():\n    for _ in range(12): model(data.x.to(device))"
     result = twins(before, cell, exact=False)
     assert (HALF not in result.names) == (f"could give `{function}`" in result.reasons) == bool(function)
+
+
+def test_another_model_of_the_same_name_keeps_16_bits(twins):
+    before = """
+    def train(model, use):
+        for x, y in [*loader] * 2: use(model(x.to(device))).mean().backward()
+    first = nn.Sequential(Net(), nn.Tanh()).to(device)
+    """
+    assert HALF in twins(before, "train(first, torch.acos); train(model, torch.square)", exact=False).names
 
 
 @pytest.mark.parametrize("first_step", [0, 20])

@@ -278,6 +278,18 @@ def test_predictions_under_inference_mode_follow_their_batch(twins):
     assert {GRAPHS, "bfloat16 autocast"} <= twins("", cell, exact=False).names
 
 
+def test_a_model_that_takes_two_branches_in_turn_is_replayed_whole(twins):
+    before = "def forward(self, x, task):\n    if task:\n        x = x * 2\n    else:\n        x = -x\n    return self.head(self.body(x))\n"
+    result = twins(before + "Net.forward = forward", twins.loop(step=calling("model(x.to(device), len(seen) % 2)")))
+    assert (GRAPHS, "model") in result.applied
+
+
+def test_a_function_keeps_its_variables_for_eval(twins):
+    before = "def train():\n    for x, y in [*loader] * 3:\n        x, y = x.to(device), y.to(device)\n"
+    before += "        seen.append(eval('F.mse_loss(model(x), y)').item())"
+    twins(before, "train()", exact=False)
+
+
 def test_a_model_can_be_traced(twins):
     twins("model.eval()", "print(torch.jit.trace(model, data.x.to(device)).inlined_graph.str().count('aten::'))")
 
