@@ -386,7 +386,7 @@ class Guard:
             inherited = {name for base in kind.__mro__ for name in self._words & vars(base).keys()}
             special = {name for name, each in vars(kind).items() if name[:2] == "__" and callable(each)}
             own = inherited | special if is_user_class(kind) else inherited & vars(kind).keys()
-            self._some(vars(kind), own - {"__init__", "__dict__", "__class__"}, f"{path}.")
+            self._some(self._saved.attributes_of(kind), own - {"__init__", "__dict__", "__class__"}, f"{path}.")
             if is_user_class(kind):
                 self._visit_settings(path, vars(kind))
         self._queue.extend((base.__name__, base, False) for base in kind.__bases__)

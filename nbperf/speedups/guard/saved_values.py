@@ -59,6 +59,7 @@ class SavedValues:
         self._settings: list[object] = []
         self._needs_grad: list[bool] = []
         self._tensor_names: list[str] = []
+        self._classes: dict[int, tuple[type, object]] = {}
 
     def add_item(self, holder: Any, key: Any, name: str) -> Any:
         """One item of a mapping or a list, which is returned. In a mapping it may be absent, and has to stay so."""
@@ -71,6 +72,12 @@ class SavedValues:
         self._values.append(holder[key])
         self._names.append(name)
         return self._values[-1]
+
+    def attributes_of(self, kind: type) -> Any:
+        """The holder to use for a class's attributes, which only the class can put back."""
+        own = vars(kind)
+        self._classes[id(own)] = kind, own
+        return own
 
     def add_container(self, container: Any, item_name: Callable[[Any], str]) -> None:
         """A dict, list, set or deque. ``item_name`` names the item at a key or, for ``None``, the container."""
@@ -152,9 +159,13 @@ class SavedValues:
         for holder, key, value in zip(self._holders, self._keys, self._values, strict=True):
             if isinstance(holder, dict) and not _has(holder, key, value):
                 holder[key] = value
+            elif id(holder) in self._classes and not _has(holder, key, value):
+                setattr(self._classes[id(holder)][0], key, value)
         for holder, key, _ in zip(*self._absent, strict=True):
             if isinstance(holder, dict):
                 holder.pop(key, None)
+            elif id(holder) in self._classes and key in holder:
+                delattr(self._classes[id(holder)][0], key)
 
     def first_change(self) -> str:
         """The name of something that has changed, or nothing."""

@@ -332,12 +332,13 @@ def test_a_seed_does_not_cost_persistent_workers_their_cache(twins):
     assert CACHE in twins(before, cell() + "\ndel loader", exact=False).names
 
 
-def test_persistent_workers_keep_the_data_set_of_their_first_pass(twins):
+@pytest.mark.parametrize("holder", ["data", "Points"])
+def test_persistent_workers_keep_the_data_set_of_their_first_pass(twins, holder):
     before = (
         item("return self.x[i] * self.gain") + "loader = DataLoader(data, 8, num_workers=2, persistent_workers=True)"
     )
     before += "\nPoints.__len__ = lambda self: 8 * self.gain"
-    loop = cell("data.gain = 1 + epoch") + "\nseen.append(data.gain)\ndel loader"
+    loop = cell(f"{holder}.gain = 1 + epoch") + "\nseen.append(data.gain)\ndel loader"
     assert twins.outcome("%%fast -q\n", before, loop)[0][3] == twins.outcome("", before, loop)[0][3]
 
 
