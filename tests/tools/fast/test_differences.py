@@ -26,6 +26,8 @@ LBFGS = "solver = torch.optim.LBFGS(model.parameters(), line_search_fn='strong_w
 @pytest.mark.parametrize("first", [0, 20])
 @pytest.mark.parametrize("solving", [LBFGS, SCIPY], ids=["torch", "scipy"])
 def test_a_solver_gets_as_far(twins, first, solving):
+    if solving is SCIPY:
+        pytest.importorskip("scipy")
     cell = f"for _ in range({first}): opt.step(closure)\n{solving}seen.append(closure().item())"
     (loss,) = twins.outcome("%%fast -q -o report\n", CURVE, cell)[0][3]
     report = twins.notebook["report"]
