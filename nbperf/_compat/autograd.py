@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -49,8 +50,18 @@ def running_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+def kind_of(node: Any) -> str:
+    """An autograd node's name without its ending, such as ``LogSoftmax``."""
+    return str(node.name().partition("Backward")[0])
+
+
+def operator_of(node: Any) -> str:
+    """The same as its operator is written, such as ``log_softmax``."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind_of(node)).lower()
+
+
 def running_sequence_nr() -> int | None:
-    node = torch._C._current_autograd_node()
+    node = running_node()
     return None if node is None else int(node._sequence_nr())
 
 

@@ -50,8 +50,9 @@ def _written(reachable: ReachableCode) -> Written:
 
 
 def _refuse(lines: Written) -> None:
-    for (code, line), name in sorted(lines.items(), key=lambda item: (item[0][0].co_filename, item[0][1])):
-        raise RoundedAngle(name, (code.co_filename, line, code.co_name), is_sure=False)
+    if lines:
+        code, line = min(lines, key=lambda each: (each[0].co_filename, each[1]))
+        raise RoundedAngle(lines[code, line], (code.co_filename, line, code.co_name), is_sure=False)
 
 
 def check_inside(module: torch.nn.Module, run: Callable[[], Any], audited: Audited) -> bool:
@@ -104,7 +105,7 @@ def on_the_way(roots: Iterable[Any]) -> set[str]:
             found.add(last)
         elif not (node is None or node is goal or state in seen):
             seen.add(state)
-            name = node.name().partition("Backward")[0].lower()
+            name = autograd.operator_of(node)
             last = name if name in PERIODIC else last or "" if modes.is_python_node(node) else last
             pending += ((each, last) for each, _ in node.next_functions)
     return found

@@ -56,7 +56,7 @@ def harms_behind(outputs: Sequence[torch.Tensor]) -> bool:
         if node is None or state in seen:
             continue
         seen.add(state)
-        name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", node.name().partition("Backward")[0]).lower()
+        name = autograd.operator_of(node)
         if _SOURCES.get(name, _ORDINARY) >= harmful:
             return True
         before = [each for each, _ in node.next_functions]

@@ -170,7 +170,7 @@ class Chooser:
         if self._rate.calls <= self._compared_until:
             with self._ledger.spending():
                 near.note(call, self._ledger, self._keep_digits)
-        if self._sample and (function := max(self._sample.edges, default="")):
+        if self._sample and (function := max(self._sample.at_edge, default="")):
             self._shared.at_edge[call.module] = f"rounding could give `{function}` a value that it cannot take"
         if reason := self._shared.at_edge.get(call.module):
             self._keep_digits(reason)

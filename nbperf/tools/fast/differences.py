@@ -83,7 +83,8 @@ class NearCalls:
 
     def note(self, call: Call, ledger: Ledger, tell: Callable[[str], None]) -> None:
         values, step, trains = list(map(_some_of, call.tensors)), ledger.backwards, torch.is_grad_enabled()
-        place = [(each.f_code, each.f_lasti) for each in ledger.running()]
+        running = ledger.running()
+        place = [(each.f_code, each.f_lasti) for each in running]
         for other in self._earlier:
             if other.step == step and (trains or other.place != place) and 0 < _gap(values, other.values) < _NEAR:
                 other.tell(_NEAR_INPUTS)
@@ -96,7 +97,7 @@ class NearCalls:
                 tell(_NEAR_INPUTS)
         if trains and last and last.step != step and not self._has_repeated and _gap(values, last.values) == 0:
             self._has_repeated = True
-            if _compares(call.module, ledger.running()):
+            if _compares(call.module, running):
                 tell("the loop may compare its losses on one batch, which differ only slightly")
         self._earlier.append(_Earlier(values, step, place, tell))
 

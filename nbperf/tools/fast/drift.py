@@ -18,14 +18,14 @@ _EVERY = 64
 _OFFSET = 60.0
 #: Up to so many columns may each be a target in units of its own. A mean below the next is as likely a logit's.
 _MOST_COLUMNS, _LARGE = 64, 8.0
-_ROWS = range(4, 256)
+_FEWEST_ROWS, _MOST_ROWS = 4, 256
 
 
 def offset_columns(output: torch.Tensor) -> list[int]:
     """Those whose mean is large, and far larger than their spread."""
-    if output.dim() < 2 or not 1 < output.shape[-1] <= _MOST_COLUMNS or output.shape[:-1].numel() < _ROWS.start:
+    if output.dim() < 2 or not 1 < output.shape[-1] <= _MOST_COLUMNS or output.shape[:-1].numel() < _FEWEST_ROWS:
         return []
-    rows = output.detach().flatten(0, -2)[: _ROWS.stop].cpu().float()
+    rows = output.detach().flatten(0, -2)[:_MOST_ROWS].cpu().float()
     return [*(rows.mean(0).abs() > (_OFFSET * rows.std(0)).clamp(min=_LARGE)).nonzero().flatten().tolist()]
 
 

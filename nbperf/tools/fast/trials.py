@@ -17,7 +17,7 @@ from nbperf._compat.interrupts import deferred
 from nbperf.hardware import machine
 from nbperf.measure import agreement, distance
 from nbperf.measure.same_draws import same_draws, without_dropout
-from nbperf.speedups import angles, edges
+from nbperf.speedups import angles, domain_errors
 from nbperf.speedups.calls import Call, Result
 from nbperf.speedups.graphs.module_audit import Audited
 from nbperf.speedups.graphs.module_graph import gradients_of, outside_autocast
@@ -52,18 +52,18 @@ class Sample:
         self.live: list[bool] = []
         self._later: set[str] = set()
         #: The functions, in the call or after it, that rounding could take past the edge of their domain.
-        self.edges: set[str] = set()
+        self.at_edge: set[str] = set()
 
     def watch(self, value: Any) -> Any:
         """The call's result, with outputs of its own: one that is used for another gets gradients from there too."""
         result = Result(value)
         self.live = [each.requires_grad for each in result.tensors]
         outputs = [each.clone() if each.requires_grad else each for each in result.tensors]
-        self.edges.add(edges.behind(result.tensors, edges.is_product, self._sources))
+        self.at_edge.add(domain_errors.behind(result.tensors, domain_errors.is_product, self._sources))
         self._sources = []
         for index, each in enumerate(outputs):
             if each.requires_grad:
-                each.register_hook(functools.partial(_note_use, self._later, self.edges, self._shared.backward_roots))
+                each.register_hook(functools.partial(_note_use, self._later, self.at_edge, self._shared.backward_roots))
                 each.register_hook(functools.partial(_note, self.gradients, index))
         return result.on(outputs) if any(self.live) else value
 
@@ -89,7 +89,7 @@ def _note_use(periodic: set[str], at_edge: set[str], roots: list[Any], gradient:
     """A hook must not refer to the run: the collector cannot see a cycle through it."""
     own = autograd.running_node()
     periodic |= angles.on_the_way(roots)
-    at_edge.add(edges.behind(roots, lambda node: node is own, (each for each, _ in own.next_functions)))
+    at_edge.add(domain_errors.behind(roots, lambda node: node is own, (each for each, _ in own.next_functions)))
 
 
 def _note(found: dict[int, torch.Tensor], index: int, gradient: torch.Tensor | None) -> None:

@@ -10,6 +10,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from nbperf._compat import autograd
+
 _AT_EDGE = re.compile(r"Acos|Asin|Atanh|Cholesky\w*|TriangularSolve|Linalg(Cholesky|Inv|Solve|Slogdet|Det|Eig|Lu)\w*")
 #: Which input of a solver is the right-hand side, where any value will do.
 _RIGHT_SIDES = {"LinalgSolveEx": 1, "LinalgSolveTriangular": 1, "CholeskySolve": 0, "TriangularSolve": 0}
@@ -21,12 +23,8 @@ _RENEWING = re.compile(rf"{_PRODUCT.pattern}|Div|Exp|Sigmoid|Tanh|\w*(Softmax|No
 _PASSING = re.compile(r"Clamp\w*|Add|ToCopy|View")
 
 
-def _name(node: Any) -> str:
-    return str(node.name().partition("Backward")[0])
-
-
 def is_product(node: Any) -> bool:
-    return bool(_PRODUCT.fullmatch(_name(node)))
+    return bool(_PRODUCT.fullmatch(autograd.kind_of(node)))
 
 
 def behind(roots: Iterable[Any], is_rounded: Callable[[Any], bool], ends: Iterable[Any] = ()) -> str:
@@ -40,9 +38,9 @@ def behind(roots: Iterable[Any], is_rounded: Callable[[Any], bool], ends: Iterab
         if is_at_edge and is_rounded(node):
             return function
         seen.add(state)
-        name = _name(node)
+        name = autograd.kind_of(node)
         if _AT_EDGE.fullmatch(name) or (_AT_ZERO.fullmatch(name) and not is_at_edge):
-            function = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.removeprefix("Linalg").removesuffix("Ex")).lower()
+            function = autograd.operator_of(node).removeprefix("linalg_").removesuffix("_ex")
             is_at_edge = not _AT_ZERO.fullmatch(name)
         elif function and name == ("Neg" if function == "log1p" else "Rsub"):
             is_at_edge = True
