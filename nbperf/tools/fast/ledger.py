@@ -109,10 +109,10 @@ class Ledger:
             self.applied[name, target] = Applied(name, target, self.steps + 1)
 
     def decline(self, name: str, target: str, reason: str, place: Place | None = None) -> None:
+        if (applied := self.applied.get((name, target))) and applied.since_step > self.steps > 0:
+            del self.applied[name, target]  # It has served no step.
         if (name, target) not in self.declined and len(self.declined) < _MOST_ENTRIES:
-            if (applied := self.applied.get((name, target))) and applied.since_step > self.steps > 0:
-                del self.applied[name, target]
-            elif applied and self.steps:
+            if (name, target) in self.applied and self.steps:
                 reason = f"from step {self.steps + 1:,} on, {reason}"
             where = self._workload.where(*place) if place else Where()
             self.declined[name, target] = Declined(name, target, reason, where)

@@ -342,6 +342,14 @@ def test_persistent_workers_keep_the_data_set_of_their_first_pass(twins, holder)
     assert twins.outcome("%%fast -q\n", before, loop)[0][3] == twins.outcome("", before, loop)[0][3]
 
 
+def test_workers_that_serve_no_step_are_not_reported_as_applied(twins):
+    before = "records = [{} for _ in range(68)]\n" + item("return self.x[i] + np.random.rand(), records[i]")
+    loop = "for epoch in range(3):\n    for batch in DataLoader(Points(), 8, collate_fn=list): model(data.x.to(device))"
+    twins.outcome("%%fast -q -o report\n", before, loop)
+    report = twins.notebook["report"]
+    assert WORKERS in {each.name for each in report.declined} - {each.name for each in report.applied}
+
+
 def test_an_interrupt_while_waiting_for_a_worker_loses_no_batch(twins, monkeypatch):
     def start(self, *args, original=Pool.start, **options):
         original(self, *args, **options)
