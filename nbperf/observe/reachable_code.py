@@ -58,11 +58,10 @@ class ReachableCode:
             scope = collections.ChainMap(variables_of(frame), frame.f_globals)
             found += (scope.get(name) for code in own for _, owner, name in names_read(code) if owner is None)
         roots = {str(id(each)): each for each in found}
-        self._words: set[str] = set()
-        while (
-            words := {name for code in self.codes for *_, name in names_read(code)} | _CALLED_UNNAMED
-        ) != self._words:
-            self._words = words
+        #: Every name that the code reads.
+        self.words: set[str] = set()
+        while (words := {name for code in self.codes for *_, name in names_read(code)} | _CALLED_UNNAMED) != self.words:
+            self.words = words
             walk = reach(roots, words, skip=self._is_unnamed, descend=_may_hold_code)
             for _, obj, _ in itertools.islice(walk, _MOST_OBJECTS):
                 self.classes.add(type(obj))
@@ -73,4 +72,4 @@ class ReachableCode:
 
     def _is_unnamed(self, obj: Any) -> bool:
         is_method = is_user_function(obj) and "." in obj.__qualname__.rpartition(">.")[2]
-        return is_method and (obj.__name__ not in self._words or obj.__name__ == "__init__")
+        return is_method and (obj.__name__ not in self.words or obj.__name__ == "__init__")

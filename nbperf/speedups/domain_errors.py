@@ -12,6 +12,8 @@ from typing import Any
 
 from nbperf._compat import autograd
 
+#: What to look for in the user's code, where there is no autograd graph to follow.
+NAMES = {"acos", "asin", "atanh", "cholesky", "cholesky_ex", "logdet", "slogdet", "MultivariateNormal"}
 _AT_EDGE = re.compile(r"Acos|Asin|Atanh|Cholesky\w*|TriangularSolve|Linalg(Cholesky|Inv|Solve|Slogdet|Det|Eig|Lu)\w*")
 #: Which input of a solver is the right-hand side, where any value will do.
 _RIGHT_SIDES = {"LinalgSolveEx": 1, "LinalgSolveTriangular": 1, "CholeskySolve": 0, "TriangularSolve": 0}
@@ -21,6 +23,12 @@ _PRODUCT = re.compile(r"(Addm|Bm|Baddbm|M)m|Convolution")
 #: Whatever these are given, their result is in range.
 _RENEWING = re.compile(rf"{_PRODUCT.pattern}|Div|Exp|Sigmoid|Tanh|\w*(Softmax|Norm)\w*|Softplus")
 _PASSING = re.compile(r"Clamp\w*|Add|ToCopy|View")
+
+
+def reason(functions: Iterable[str]) -> str:
+    """Why nothing may be rounded before one of these, or nothing."""
+    function = max(functions, default="")
+    return function and f"rounding could give `{function}` a value that it cannot take"
 
 
 def is_product(node: Any) -> bool:

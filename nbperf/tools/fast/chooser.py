@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from nbperf.errors import describe
+from nbperf.observe.reachable_code import ReachableCode
 from nbperf.observe.usercode import Place, place_of
+from nbperf.speedups import domain_errors
 from nbperf.speedups.angles import RoundedAngle
 from nbperf.speedups.attention import NotFused
 from nbperf.speedups.calls import Call, Unfit
@@ -19,7 +21,7 @@ from nbperf.speedups.loss_scaling import LossScale
 from nbperf.speedups.recipes import COMPILED, Recipe
 from nbperf.tools.fast.call_rate import CallRate
 from nbperf.tools.fast.candidates import Candidates
-from nbperf.tools.fast.differences import NearCalls, in_solver
+from nbperf.tools.fast.differences import NearCalls, call_site, in_solver
 from nbperf.tools.fast.drift import Drift
 from nbperf.tools.fast.graph_store import Changed, GraphStore
 from nbperf.tools.fast.run_state import RunState
@@ -38,8 +40,8 @@ _AS_FAST, _FREED_S = 1.03, 0.002
 _BRIEF_S = 3e-4
 #: What is in use is checked again after this long, and then whenever the run's time has doubled.
 _FIRST_RECHECK_S = 20.0
-#: So many calls are compared with their neighbours: the first, and those after each check of the precision.
-_COMPARED_CALLS = 12
+#: So many calls are compared with their neighbours: at first, after a check of the precision, and at a new call site.
+_COMPARED_CALLS, _MOST_SITES = 12, 256
 
 
 class Chooser:
@@ -67,6 +69,7 @@ class Chooser:
         #: Why the loop needs all digits.
         self._needs_digits = ""
         self._compared_until = _COMPARED_CALLS
+        self._sites: set[Hashable] = set()
 
     def release(self) -> None:
         self.store.clear()
@@ -167,11 +170,15 @@ class Chooser:
         """Before any call."""
         if self._needs_digits or self._shared.exact:
             return
+        if self.recipe.rounds and len(self._sites) < _MOST_SITES:
+            if (site := call_site(self._ledger.running())) not in self._sites:
+                self._compared_until = self._rate.calls + _COMPARED_CALLS
+            self._sites.add(site)
         if self._rate.calls <= self._compared_until:
             with self._ledger.spending():
                 near.note(call, self._ledger, self._keep_digits)
-        if self._sample and (function := max(self._sample.at_edge, default="")):
-            self._shared.at_edge[call.module] = f"rounding could give `{function}` a value that it cannot take"
+        if self._sample and (why := domain_errors.reason(self._sample.at_edge)):
+            self._shared.at_edge[call.module] = why
         if reason := self._shared.at_edge.get(call.module):
             self._keep_digits(reason)
         elif (self.recipe.rounds or self._sample) and in_solver():
@@ -323,6 +330,9 @@ class Chooser:
     def _try_candidate(self, trials: Trials, recipe: Recipe, audited: Audited) -> None:
         name, part = recipe.riskiest
         decline = functools.partial(self._ledger.decline, name, self._name)
+        if recipe.rounds and not trials.sample.gradients:
+            named = domain_errors.NAMES & ReachableCode(running=self._ledger.running()).words
+            self._needs_digits = self._needs_digits or domain_errors.reason(named)
         if recipe.rounds and self._needs_digits:
             self._candidates.fall_back(recipe)
             return self._ledger.decline(recipe.names[0], self._name, self._needs_digits)

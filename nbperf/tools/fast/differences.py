@@ -9,7 +9,7 @@ import collections
 import dis
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import NamedTuple
 
@@ -34,6 +34,10 @@ _JUMP = 10
 def in_solver() -> bool:
     """Whether the caller runs for L-BFGS or one of SciPy's solvers."""
     return any(str(each.f_globals.get("__name__")).startswith(_SOLVERS) for each in frames(sys._getframe()))
+
+
+def call_site(running: list[FrameType]) -> Hashable:
+    return tuple((id(each.f_code), each.f_lasti) for each in running)
 
 
 def _some_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -83,8 +87,7 @@ class NearCalls:
 
     def note(self, call: Call, ledger: Ledger, tell: Callable[[str], None]) -> None:
         values, step, trains = list(map(_some_of, call.tensors)), ledger.backwards, torch.is_grad_enabled()
-        running = ledger.running()
-        place = [(each.f_code, each.f_lasti) for each in running]
+        place = call_site(running := ledger.running())
         for other in self._earlier:
             if other.step == step and (trains or other.place != place) and 0 < _gap(values, other.values) < _NEAR:
                 other.tell(_NEAR_INPUTS)

@@ -60,6 +60,22 @@ def test_finite_differences_from_one_line_without_gradients(twins, points):
     assert "nearly the same inputs" in twins(CURVE, cell, exact=False, tolerance=0.01).reasons
 
 
+@pytest.mark.parametrize("trains", [True, False])
+def test_finite_differences_that_begin_in_mid_run(twins, trains):
+    cell = f"""
+    torch.set_grad_enabled({trains})
+    for step in range(50):
+        out = model(torch.rand_like(X))
+        if step >= 40:
+            out = (model(X + 1e-3) - model(X - 1e-3)) / 2e-3
+            seen += [out.detach()] * (step > 40)
+        if out.requires_grad: torch.autograd.grad(out.sum(), model[0].bias)
+    torch.set_grad_enabled(True)
+    """
+    result = twins(CURVE, cell, exact=False, tolerance=0.01)
+    assert HALF in result.names and "nearly the same inputs" in result.reasons
+
+
 def test_a_sampler_keeps_16_bits(twins):
     cell = "x = X.clone()\nwith torch.no_grad():\n    for _ in range(40): x += 0.01 * model(x)\nseen.append(x)"
     assert HALF in twins(CURVE, cell, exact=False).names

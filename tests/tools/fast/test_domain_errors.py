@@ -29,6 +29,13 @@ def test_16_bits_stay_away_from_the_edge_of_a_domain(twins, name):
     assert (HALF not in result.names) == (f"could give `{function}`" in result.reasons) == bool(function)
 
 
+def test_a_covariance_of_a_model_that_is_only_evaluated(twins):
+    before = f"def forward(self, x):\n    h = self.body(x)\n    return {COVARIANCE}\nNet.forward = forward"
+    cell = "with torch.no_grad():\n    for _ in range(20): seen.append(torch.linalg.cholesky(model(data.x.to(device))))"
+    result = twins(before, cell, exact=False, tolerance=1e-3)
+    assert "CUDA graphs" in result.names and HALF not in result.names and "`cholesky`" in result.reasons
+
+
 def test_another_model_of_the_same_name_keeps_16_bits(twins):
     before = """
     def train(model, use):
