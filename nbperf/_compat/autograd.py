@@ -60,6 +60,11 @@ def operator_of(node: Any) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind_of(node)).lower()
 
 
+def exponent_of(node: Any) -> object:
+    """That of a power's node, if it is a number."""
+    return node._saved_exponent if node.name() == "PowBackward0" else None
+
+
 def running_sequence_nr() -> int | None:
     node = running_node()
     return None if node is None else int(node._sequence_nr())

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -63,6 +63,17 @@ class OperatorMode(_python_dispatch.TorchDispatchMode):
         if self._entered and _python_dispatch._get_current_dispatch_mode() is self:
             self._entered = False
             self.__exit__(None, None, None)
+
+
+@contextmanager
+def watching(handler: Handler) -> Iterator[None]:
+    """Hand it every operator, as it arrives."""
+    mode = OperatorMode(lambda name: True, lambda name: False, handler)
+    mode.start()
+    try:
+        yield
+    finally:
+        mode.stop()
 
 
 class WriteMode(_python_dispatch.TorchDispatchMode):

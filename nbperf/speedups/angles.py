@@ -76,13 +76,8 @@ def check_inside(module: torch.nn.Module, run: Callable[[], Any], audited: Audit
         return result
 
     if written or audited.has_angles:
-        mode = dispatch.OperatorMode(lambda name: True, lambda name: False, note)
-        mode.start()
-        try:
-            with trace.active():
-                run()
-        finally:
-            mode.stop()
+        with dispatch.watching(note), trace.active():
+            run()
     ran = trace.users_lines()
     # Only a call of a new shape is watched for other lines, and a branch within a line is not seen at all.
     _refuse({line: name for line, name in written.items() if (name not in taken if line in ran else audited.no_graph)})

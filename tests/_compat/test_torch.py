@@ -171,3 +171,8 @@ def test_builds_that_an_interrupt_has_killed_are_forgotten(notebook):
     codecache.CppPythonBindingsCodeCache.cache["killed"] = None
     assert isinstance(notebook.attempt("%%compile_bench\nraise KeyboardInterrupt").error_in_exec, KeyboardInterrupt)
     assert "killed" not in codecache.CppPythonBindingsCodeCache.cache
+
+
+def test_a_power_tells_its_exponent():
+    x = torch.ones(2, requires_grad=True)
+    assert [autograd.exponent_of(each.grad_fn) for each in (x**0.5, x**x, 2**x, x + 1)] == [0.5, None, None, None]

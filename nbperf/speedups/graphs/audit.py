@@ -173,15 +173,10 @@ class Audit:
         self.python.listen(not begins)
 
     def run(self, call: Callable[[], Any]) -> Any:
-        mode = dispatch.OperatorMode(lambda name: True, lambda name: False, self._operator)
         callbacks = dynamo.compile_callbacks(lambda *why: self._compile(True), lambda *why: self._compile(False))
-        with noting_events(self._backward) as self.events, callbacks:
-            mode.start()
-            try:
-                with self.python.active():
-                    result = call()
-            finally:
-                mode.stop()
+        watching = dispatch.watching(self._operator)
+        with noting_events(self._backward) as self.events, callbacks, watching, self.python.active():
+            result = call()
         if self.python.effect and not self.problem:
             self.problem = f"it calls `{self.python.effect}`, which a replay would not{at(self.python.place)}"
         if self._whole_step:

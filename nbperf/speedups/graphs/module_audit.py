@@ -18,6 +18,7 @@ from torch import nn
 from nbperf._compat import autograd, graphs, modes
 from nbperf._compat.interrupts import deferred
 from nbperf.observe.usercode import Place, is_user_file
+from nbperf.speedups import domain_errors
 from nbperf.speedups.calls import Call, Result, Unfit
 from nbperf.speedups.graphs.audit import Audit, limits
 from nbperf.speedups.graphs.graph import is_input
@@ -158,6 +159,8 @@ class Audited:
     attends: bool
     #: Whether it may take a sine, or another periodic function.
     has_angles: bool
+    #: Whether it may call a function that fails past the edge of its domain.
+    has_edges: bool
     #: Whether the user's functions that it runs have lines that it has not.
     has_other_lines: bool
 
@@ -193,7 +196,7 @@ class ModuleAudit:
         self._guard: Guard | None = None
         self._flaws, self._saturation = 0, Saturation()
         #: Of all the calls so far, since the lines of each stay allowed.
-        self._has_angles = self._saturates = False
+        self._has_angles = self._has_edges = self._saturates = False
         #: The user's lines that only the first call has run, whose operators are not watched.
         self._unwatched: set[tuple[CodeType, int]] = set()
         #: Whether ``result`` covers lines that the one before it did not.
@@ -262,6 +265,7 @@ class ModuleAudit:
         if trace.compiled or audit.events:
             raise Unfit("it is compiled" if trace.compiled else "it takes a gradient itself")
         self._has_angles |= not PERIODIC.isdisjoint(audit.operators)
+        self._has_edges |= domain_errors.may_be_among(audit.operators)
         self._saturates |= self._saturation.harms(result.tensors)
         self._unwatched = trace.users_lines() if guard is None else self._unwatched - trace.users_lines()
         if guard is not None:
@@ -318,5 +322,6 @@ class ModuleAudit:
             ),
             bool(_ATTENTION.search(" ".join(names))),
             self._has_angles,
+            self._has_edges,
             trace.has_passed_over_lines,
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from nbperf.errors import describe
@@ -21,7 +21,7 @@ from nbperf.speedups.loss_scaling import LossScale
 from nbperf.speedups.recipes import COMPILED, Recipe
 from nbperf.tools.fast.call_rate import CallRate
 from nbperf.tools.fast.candidates import Candidates
-from nbperf.tools.fast.differences import NearCalls, call_site, in_solver
+from nbperf.tools.fast.differences import DifferenceWatch, NearCalls, in_solver
 from nbperf.tools.fast.drift import Drift
 from nbperf.tools.fast.graph_store import Changed, GraphStore
 from nbperf.tools.fast.run_state import RunState
@@ -40,8 +40,6 @@ _AS_FAST, _FREED_S = 1.03, 0.002
 _BRIEF_S = 3e-4
 #: What is in use is checked again after this long, and then whenever the run's time has doubled.
 _FIRST_RECHECK_S = 20.0
-#: So many calls are compared with their neighbours: at first, after a check of the precision, and at a new call site.
-_COMPARED_CALLS, _MOST_SITES = 12, 256
 
 
 class Chooser:
@@ -68,8 +66,7 @@ class Chooser:
         self.has_other_angles = False
         #: Why the loop needs all digits.
         self._needs_digits = ""
-        self._compared_until = _COMPARED_CALLS
-        self._sites: set[Hashable] = set()
+        self._differences = DifferenceWatch(shared.ledger)
 
     def release(self) -> None:
         self.store.clear()
@@ -170,13 +167,7 @@ class Chooser:
         """Before any call."""
         if self._needs_digits or self._shared.exact:
             return
-        if self.recipe.rounds and len(self._sites) < _MOST_SITES:
-            if (site := call_site(self._ledger.running())) not in self._sites:
-                self._compared_until = self._rate.calls + _COMPARED_CALLS
-            self._sites.add(site)
-        if self._rate.calls <= self._compared_until:
-            with self._ledger.spending():
-                near.note(call, self._ledger, self._keep_digits)
+        self._differences.note(call, near, self._keep_digits, rounds=self.recipe.rounds)
         if self._sample and (why := domain_errors.reason(self._sample.at_edge)):
             self._shared.at_edge[call.module] = why
         if reason := self._shared.at_edge.get(call.module):
@@ -188,15 +179,15 @@ class Chooser:
         self._drift.checked(trials.sample.call)
         self.has_other_angles |= trials.has_other_angles
         if self.recipe.rounds:
-            self._compared_until = self._rate.calls + _COMPARED_CALLS
+            self._differences.look_again()
 
     def note_call(self, call: Call) -> bool:
-        """Returns whether the precision has to be checked again first. Until then, calls run as written."""
+        """Returns whether it has to run as written, since nothing vouches for the precision yet."""
         if self.recipe.rounds and not self._is_in_doubt and self._drift.is_longer(call):
             if self.recipe.compiled:  # It would take a sample of its own size alone.
                 self.release()
             self._doubt()
-        return self._is_in_doubt
+        return self._is_in_doubt or (self._differences.is_at_new_site and self.recipe.rounds)
 
     def note_result(self, value: Any) -> None:
         if self.recipe.dtype and not self._is_in_doubt and self._drift.has_offset(value):
@@ -266,6 +257,8 @@ class Chooser:
         if first:
             self._handover_s = max(0.0, self._time_with_handover(trials) - self.plain.total_s)
         self._gpu_matters |= self.plain.gpu_lags
+        if self.recipe.rounds and (why := trials.domain_error()):
+            self._keep_digits(why)
         try:
             why = trials.recipe_disagreement(self.recipe) if self.recipe else ""
         except RoundedAngle as error:  # On a line that has not run before.
@@ -330,9 +323,11 @@ class Chooser:
     def _try_candidate(self, trials: Trials, recipe: Recipe, audited: Audited) -> None:
         name, part = recipe.riskiest
         decline = functools.partial(self._ledger.decline, name, self._name)
-        if recipe.rounds and not trials.sample.gradients:
+        if recipe.rounds and not (self._needs_digits or trials.sample.gradients):
             named = domain_errors.NAMES & ReachableCode(running=self._ledger.running()).words
-            self._needs_digits = self._needs_digits or domain_errors.reason(named)
+            self._needs_digits = domain_errors.reason(named)
+        if recipe.rounds and not self._needs_digits:
+            self._needs_digits = trials.domain_error()
         if recipe.rounds and self._needs_digits:
             self._candidates.fall_back(recipe)
             return self._ledger.decline(recipe.names[0], self._name, self._needs_digits)

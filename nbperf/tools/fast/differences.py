@@ -27,8 +27,14 @@ _NEAR_INPUTS = "the loop may take the difference of calls on nearly the same inp
 _EARLIER, _VALUES = 6, 2048
 #: Between inputs that differ by this share of their spread, bfloat16 puts the difference off by a tenth.
 _NEAR = 0.04
-#: A move that is so many times the last is to another point.
-_JUMP = 10
+#: Inputs that are closer than this belong together, and a step that shrinks may yet bring them near.
+_RELATED = 0.5
+#: Two even moves cover at most so many times the first, and a jump to another point at least so many.
+_EVEN, _JUMP = 2.5, 10
+#: So many calls are compared with their neighbours, each time that there is cause.
+_COMPARED_CALLS, _MOST_SITES = 12, 256
+#: It takes up to so many calls from one site to show finite differences.
+_TELLING_CALLS = 3
 
 
 def in_solver() -> bool:
@@ -36,7 +42,7 @@ def in_solver() -> bool:
     return any(str(each.f_globals.get("__name__")).startswith(_SOLVERS) for each in frames(sys._getframe()))
 
 
-def call_site(running: list[FrameType]) -> Hashable:
+def _call_site(running: list[FrameType]) -> Hashable:
     return tuple((id(each.f_code), each.f_lasti) for each in running)
 
 
@@ -85,24 +91,57 @@ class NearCalls:
         self._earlier: collections.deque[_Earlier] = collections.deque(maxlen=_EARLIER)
         self._has_repeated = False
 
-    def note(self, call: Call, ledger: Ledger, tell: Callable[[str], None]) -> None:
+    def note(self, call: Call, ledger: Ledger, tell: Callable[[str], None]) -> bool:
+        """Returns whether this step has had a call on related inputs."""
         values, step, trains = list(map(_some_of, call.tensors)), ledger.backwards, torch.is_grad_enabled()
-        place = call_site(running := ledger.running())
+        place = _call_site(running := ledger.running())
+        is_related = False
         for other in self._earlier:
-            if other.step == step and (trains or other.place != place) and 0 < _gap(values, other.values) < _NEAR:
-                other.tell(_NEAR_INPUTS)
-                tell(_NEAR_INPUTS)
+            if other.step == step and (trains or other.place != place) and (gap := _gap(values, other.values)):
+                is_related |= gap < _RELATED
+                if gap < _NEAR:
+                    other.tell(_NEAR_INPUTS)
+                    tell(_NEAR_INPUTS)
         *_, before, last = None, None, *(each for each in self._earlier if each.place == place)
         # Without gradients, calls from one place may be a sampler's steps or a video's frames. Those move on evenly.
         if not trains and before and last and before.step == step:
             gap = _gap(before.values, last.values)
-            if 0 < gap < _NEAR and not gap < _gap(before.values, values) < _JUMP * gap:
+            move = _gap(before.values, values) / gap if 0 < gap < _RELATED else _EVEN
+            is_related |= not 1 < move <= _EVEN
+            if gap < _NEAR and not 1 < move < _JUMP:
                 tell(_NEAR_INPUTS)
         if trains and last and last.step != step and not self._has_repeated and _gap(values, last.values) == 0:
             self._has_repeated = True
             if _compares(call.module, running):
                 tell("the loop may compare its losses on one batch, which differ only slightly")
         self._earlier.append(_Earlier(values, step, place, tell))
+        return is_related
 
     def release(self) -> None:
         self._earlier.clear()
+
+
+class DifferenceWatch:
+    """Comparing waits for the GPU. So it is done at first, at a new call site, and while inputs are related."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._to_compare = ledger, _COMPARED_CALLS
+        self._sites: collections.Counter[Hashable] = collections.Counter()
+        #: Whether too little is known yet of the place that the last call has come from.
+        self.is_at_new_site = False
+
+    def look_again(self) -> None:
+        self._to_compare = _COMPARED_CALLS
+
+    def note(self, call: Call, near: NearCalls, tell: Callable[[str], None], *, rounds: bool) -> None:
+        """Of each of one kind of call. ``rounds`` says whether it is about to be rounded."""
+        self.is_at_new_site = False
+        if (rounds or self._to_compare) and len(self._sites) < _MOST_SITES:
+            self._sites[site := _call_site(self._ledger.running())] += 1
+            self.is_at_new_site = rounds and self._sites[site] <= _TELLING_CALLS
+        if self.is_at_new_site or self._to_compare:
+            with self._ledger.spending():
+                is_related = near.note(call, self._ledger, tell)
+            self._to_compare -= 1
+            if self.is_at_new_site or (is_related and rounds):
+                self.look_again()

@@ -47,11 +47,10 @@ class Sample:
     def __init__(self, call: Call, number: int, shared: RunState) -> None:
         self._number, self._shared = number, shared
         self.call = call.on([each.detach().clone().requires_grad_(each.requires_grad) for each in call.tensors])
-        self._sources = [each.grad_fn for each in call.tensors]
         self.gradients: dict[int, torch.Tensor] = {}
         self.live: list[bool] = []
         self._later: set[str] = set()
-        #: The functions, in the call or after it, that rounding could take past the edge of their domain.
+        #: The functions after the call that rounding could take past the edge of their domain.
         self.at_edge: set[str] = set()
 
     def watch(self, value: Any) -> Any:
@@ -59,8 +58,6 @@ class Sample:
         result = Result(value)
         self.live = [each.requires_grad for each in result.tensors]
         outputs = [each.clone() if each.requires_grad else each for each in result.tensors]
-        self.at_edge.add(domain_errors.behind(result.tensors, domain_errors.is_product, self._sources))
-        self._sources = []
         for index, each in enumerate(outputs):
             if each.requires_grad:
                 each.register_hook(functools.partial(_note_use, self._later, self.at_edge, self._shared.backward_roots))
@@ -89,7 +86,8 @@ def _note_use(periodic: set[str], at_edge: set[str], roots: list[Any], gradient:
     """A hook must not refer to the run: the collector cannot see a cycle through it."""
     own = autograd.running_node()
     periodic |= angles.on_the_way(roots)
-    at_edge.add(domain_errors.behind(roots, lambda node: node is own, (each for each, _ in own.next_functions)))
+    nodes = (getattr(each, "grad_fn", None) for each in roots)
+    at_edge.add(domain_errors.behind(nodes, lambda node: node is own, (each for each, _ in own.next_functions)))
 
 
 def _note(found: dict[int, torch.Tensor], index: int, gradient: torch.Tensor | None) -> None:
@@ -238,6 +236,17 @@ class Trials:
         with self._rounded(recipe.precision):
             moved = expected.distance("gradients", self._comparable(Recipe()))
         return "" if agreement.check("gradients", moved, recipe.precision, [moved]).telling else SENSITIVE
+
+    def domain_error(self) -> str:
+        """Why rounding could make a function in the call fail, or nothing."""
+        if not self._audited.has_edges:
+            return ""
+        with self._audited.restoring(), fresh_casts():
+            return domain_errors.reason([domain_errors.inside(self._watched_call)])
+
+    def _watched_call(self) -> None:
+        with CallTrace(within=self._audited.trace).active():
+            self.sample.call.run()
 
     def recipe_disagreement(self, recipe: Recipe) -> str:
         """Why a recipe cannot be vouched for, or nothing. Raises ``RoundedAngle``."""

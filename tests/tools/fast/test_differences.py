@@ -68,8 +68,24 @@ def test_finite_differences_that_begin_in_mid_run(twins, trains):
         out = model(torch.rand_like(X))
         if step >= 40:
             out = (model(X + 1e-3) - model(X - 1e-3)) / 2e-3
-            seen += [out.detach()] * (step > 40)
+            seen.append(out.detach())
         if out.requires_grad: torch.autograd.grad(out.sum(), model[0].bias)
+    torch.set_grad_enabled(True)
+    """
+    result = twins(CURVE, cell, exact=False, tolerance=0.01)
+    assert HALF in result.names and "nearly the same inputs" in result.reasons
+
+
+@pytest.mark.parametrize("trains", [True, False])
+@pytest.mark.parametrize("pair", ["model(x + h), model(x - h)", "[model(x + each) for each in (h, -h)]"])
+def test_finite_differences_whose_step_shrinks(twins, trains, pair):
+    cell = f"""
+    torch.set_grad_enabled({trains})
+    for step in range(50):
+        x, h = torch.rand_like(X), 0.05 * 0.9 ** max(0, step - 20)
+        high, low = {pair}
+        seen += [(high - low).detach() / (2 * h)] * (h < 0.003)
+        if high.requires_grad: torch.autograd.grad((high - low).sum(), model[0].bias)
     torch.set_grad_enabled(True)
     """
     result = twins(CURVE, cell, exact=False, tolerance=0.01)

@@ -9,6 +9,7 @@ COVARIANCE = "(half := self.head(h)[:, :, None]) @ half.mT + torch.eye(4, device
 CASES = {
     "a margin on an angle": (f"(1 - {COSINE} ** 2).clamp(0, 1).sqrt()", "out", "sqrt"),
     "an angle of the cosines that it returns": (COSINE, "out.acos()", "acos"),
+    "a root that is written as a power": (COSINE, "(1 - out**2) ** 0.5", "sqrt"),
     "a squashed action": ("self.head(h).tanh()", "torch.log(1 - out**2 + 1e-6)", "log"),
     "a covariance": (COVARIANCE, "torch.linalg.cholesky(out)", "cholesky"),
     "a cosine that the loop computes": ("self.head(h)", "(0.9 * F.normalize(out)).acos()", ""),
@@ -34,6 +35,25 @@ def test_a_covariance_of_a_model_that_is_only_evaluated(twins):
     cell = "with torch.no_grad():\n    for _ in range(20): seen.append(torch.linalg.cholesky(model(data.x.to(device))))"
     result = twins(before, cell, exact=False, tolerance=1e-3)
     assert "CUDA graphs" in result.names and HALF not in result.names and "`cholesky`" in result.reasons
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+@pytest.mark.parametrize(
+    ("returned", "function"),
+    [
+        (CASES["a margin on an angle"][0], "sqrt"),
+        (f"{COSINE}.mul_(0.99).t().neg().log1p()", "log1p"),
+        (f"(1 - {COSINE} ** 2) ** 0.5", "sqrt"),
+        (f"torch.logdet({COVARIANCE})", "logdet"),
+        (CASES["a noise schedule"][0], ""),
+        ("self.head(h * (h.square().mean(1, keepdim=True) + 1).rsqrt())", ""),
+    ],
+    ids=["a margin", "in place and through a view", "a power", "a determinant", "a noise schedule", "a norm"],
+)
+def test_an_edge_inside_a_model_that_is_only_evaluated(twins, mode, returned, function):
+    before = f"def forward(self, x):\n    h = self.body(x)\n    return {returned}\nNet.forward = forward"
+    result = twins(before, f"with torch.{mode}():\n    for _ in range(12): model(data.x.to(device))", exact=False)
+    assert (HALF not in result.names) == (f"{function}` a value" in result.reasons) == bool(function)
 
 
 def test_another_model_of_the_same_name_keeps_16_bits(twins):
