@@ -92,11 +92,12 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
     """Its local ones. Before Python 3.13, asking for them leaves a copy in the frame that would keep them alive."""
-    found = dict(own := frame.f_locals)
-    is_copy = type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    found, code = dict(own := frame.f_locals), frame.f_code
+    is_copy = type(own) is dict and code.co_flags & inspect.CO_OPTIMIZED
     # After a tracer's function, Python writes that copy back.
     if is_copy and not (frame.f_trace or sys.getprofile()) and sys.getrefcount(own) <= _OWN_REFERENCES:
-        own.clear()
+        for name in code.co_varnames + code.co_cellvars + code.co_freevars:  # What `exec` has made lives only there.
+            own.pop(name, None)
     return found
 
 

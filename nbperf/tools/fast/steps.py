@@ -20,7 +20,7 @@ from nbperf._compat.patching import Patches
 from nbperf.errors import describe
 from nbperf.hardware import machine
 from nbperf.observe import reach
-from nbperf.observe.usercode import Place, is_user_class, names_in, place_of
+from nbperf.observe.usercode import Place, is_user_class, names_in, place_of, variables_of
 from nbperf.speedups.calls import Unfit
 from nbperf.speedups.graphs.graph import is_input, modes_now
 from nbperf.speedups.graphs.step_audit import StepAudit
@@ -158,12 +158,11 @@ class Step:
         return True
 
     def _this_pass(self, frame: types.FrameType) -> Pass | None:
-        variables, statements = frame.f_locals, self._statements
+        statements = self._statements
+        variables = frame.f_locals if statements.at_top else variables_of(frame)
         in_place = statements.at_top == (variables is frame.f_globals)
         found = statements.values(frame.f_globals, variables) if in_place else None
         fits, values = found is not None, found or []
-        if type(variables) is dict and not self._statements.at_top:
-            variables.clear()  # This copy would keep the function's tensors alive.
         last, self._last = (
             self._last,
             [weakref.ref(each) if isinstance(each, torch.Tensor) else None for each in values],

@@ -59,6 +59,17 @@ def test_a_cell_with_nothing_to_gain_has_no_estimate_and_keeps_its_value(noteboo
     ) and "as written" in report.headline
 
 
+def test_variables_that_exec_has_made_in_a_function_stay(twins):
+    before = """
+    def train():
+        exec("net = model")
+        locals()["sums"] = []
+        for x, y in [*loader] * 2: locals()["sums"].append(eval("net")(x.to(device)).sum().item())
+        seen.extend(eval("sums"))
+    """
+    assert "CUDA graphs" in twins(before, "train()").names
+
+
 def test_what_was_declined_names_the_line_to_change(twins):
     result = twins("def hidden(self, h):\n    return h * h.max().item()\nNet.hidden = hidden")
     (declined,) = result.report.declined
