@@ -10,6 +10,8 @@ import torch
 from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils import collate, fetch, pin_memory
 
+from nbperf._compat.patching import Patches
+
 
 def collate_with(samples: list[Any], more: dict[Any, Callable[..., Any]]) -> Any:
     return collate.collate(samples, collate_fn_map={**collate.default_collate_fn_map, **more})
@@ -36,6 +38,15 @@ def makes_its_own_iterator(loader: DataLoader[Any]) -> bool:
 
 def has_live_workers(loader: DataLoader[Any]) -> bool:
     return vars(loader).get("_iterator") is not None
+
+
+def start_idle_workers(loader: DataLoader[Any], generator: torch.Generator) -> None:
+    """A persistent loader's own, as its first pass would. They load nothing until ``iter`` is called."""
+    with Patches() as patches:
+        patches.set(vars(loader), "batch_sampler", [])
+        patches.set(vars(loader), "generator", generator)
+        loader._iterator = loader._get_iterator()
+    loader._iterator._index_sampler = loader._index_sampler
 
 
 def draw_base_seed(generator: torch.Generator | None) -> int:

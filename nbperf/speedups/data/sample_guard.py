@@ -177,10 +177,6 @@ class SampleGuard:
             pending += (reach.attributes(each) or {}).values()
         return False
 
-    @property
-    def without_large_arrays(self) -> Guard:
-        return self._guard
-
     def holds(self) -> bool:
         """Apart from large arrays."""
         return self._guard.holds()

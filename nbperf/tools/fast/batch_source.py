@@ -269,7 +269,9 @@ class BatchSource:
             return self._finish(lambda: cache and cache.get(indices), random, isinstance(cache, SampleCache))
         if not checks and self.guard is not None and not self.guard.holds():
             with self.guard.as_it_was():
-                return self.load_plainly(indices)
+                if not self.guard.change(indices):  # Half of the old data set could pair a sample with another's label.
+                    return self.load_plainly(indices)
+            return self.load_plainly(indices)
         missing = list(indices) if len(missing) == len(set(indices)) else missing
         one_by_one = self.collate is not default_collate or isinstance(cache, SampleCache)
         loaded = fetcher.samples(missing) if one_by_one else fetcher[missing, True]

@@ -16,9 +16,10 @@ from torch.utils.data import DataLoader
 
 from nbperf._compat import loading
 from nbperf._compat.dynamo import untraced
+from nbperf._compat.interrupts import deferred
 from nbperf._compat.patching import Patches
 from nbperf.observe import loaders
-from nbperf.speedups.guard.guard import Guard
+from nbperf.speedups.data.sample_guard import SampleGuard
 from nbperf.tools.fast.batch_source import BatchSource, innermost
 from nbperf.tools.fast.ledger import LOADERS, Ledger
 from nbperf.tools.fast.loader_pass import LoaderPass, may_evaluate
@@ -53,19 +54,7 @@ def _fits(loader: DataLoader[Any], exact: bool) -> bool:
     if not loader.num_workers:
         return True
     usual = loader.worker_init_fn is None and getattr(loader, "in_order", True) and not loader.timeout
-    lasts = loading.has_live_workers(loader) or (exact and loader.persistent_workers)
-    return usual and not lasts and loaders.start_method(loader) == "fork"
-
-
-def _with_earlier_workers(iterate: Callable[..., Any], loader: DataLoader[Any], guard: Guard) -> Any:
-    """torch's own iterator. Its workers go back to what the guard has saved, and its sampler does not."""
-    guards, usual = [guard], loader.worker_init_fn
-    loader.worker_init_fn = lambda worker: guards[0].restore()
-    try:
-        return iterate(loader)
-    finally:
-        loader.worker_init_fn = usual
-        guards.clear()
+    return usual and not (exact and loader.persistent_workers) and loaders.start_method(loader) == "fork"
 
 
 class LoaderDoor:
@@ -76,35 +65,41 @@ class LoaderDoor:
         #: The data sets that were let go, while they live. One that comes back stays.
         self._dropped: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
-        #: For each loader with persistent workers, its data set as those would have it: as at its first pass.
-        self._persistent: weakref.WeakKeyDictionary[DataLoader[Any], Guard | None] = weakref.WeakKeyDictionary()
+        #: Persistent workers have the data set as it was when they began. They stay idle while this guard holds.
+        self._idle: weakref.WeakKeyDictionary[DataLoader[Any], weakref.ref[SampleGuard]] = weakref.WeakKeyDictionary()
 
     def install(self, patches: Patches) -> None:
         def standing_in(original: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(original)
             @untraced
             def iterate(loader: DataLoader[Any]) -> Any:
-                guard = self._persistent.get(loader) if loader.persistent_workers else None
-                if guard is not None and not guard.holds():
-                    self._persistent[loader] = None
-                    return _with_earlier_workers(original, loader, guard)
                 source = self._source(loader) if self._is_open() else None
-                if source is None:
+                number, has_workers = next(self._numbers), loading.has_live_workers(loader)
+                if source is None or (has_workers and not self._can_stand_in(loader, source)):
+                    self._idle.pop(loader, None)
                     return original(loader)
-                seeded = loader not in self._persistent  # Those are seeded only once.
-                if loader.persistent_workers:
-                    self._persistent.setdefault(loader, source.guard.without_large_arrays if source.guard else None)
-                return LoaderPass(loader, source, self._ledger, seeded, next(self._numbers))
+                if loader.persistent_workers and not has_workers:
+                    self._start_idle_workers(loader, source, number)
+                return LoaderPass(loader, source, self._ledger, not has_workers, number)
 
             return iterate
 
         if loading.iterates_as_written():
             patches.wrap(DataLoader, "__iter__", standing_in)
 
+    def _start_idle_workers(self, loader: DataLoader[Any], source: BatchSource, number: int) -> None:
+        assert source.guard is not None
+        with self._ledger.spending(), deferred():
+            loading.start_idle_workers(loader, torch.Generator().manual_seed(hash((torch.initial_seed(), number))))
+        self._idle[loader] = weakref.ref(source.guard)
+
+    def _can_stand_in(self, loader: DataLoader[Any], source: BatchSource) -> bool:
+        return source.guard is not None and source.guard is self._idle[loader]()
+
     def _source(self, loader: DataLoader[Any]) -> BatchSource | None:
         """The one that is to serve this pass, if any is."""
         exact = self._exact or _is_meant_to_repeat(loader)
-        if not _fits(loader, exact):
+        if not _fits(loader, exact) or (loading.has_live_workers(loader) and loader not in self._idle):
             return None
         key = id(loader.dataset), id(loader.collate_fn), exact
         if (known := self._sources.pop(key, None)) is None:
@@ -124,11 +119,12 @@ class LoaderDoor:
         began = clock()
         source.check(None)
         self._ledger.saved_s[LOADERS] -= clock() - began
+        needs_guard = loader.persistent_workers or (loader.num_workers and not source.slices)
         if source.off:
             source.release()
-        elif loader.num_workers and not source.slices and source.guard is None and source.may_retry:
+        elif needs_guard and source.guard is None and source.may_retry:
             source.build_guard(loader.num_workers)
-        return None if source.off or (loader.num_workers and not (source.guard or source.slices)) else source
+        return None if source.off or (needs_guard and source.guard is None) else source
 
     def _drop_if_unused(self, key: Hashable) -> None:
         """A fold's data set must not outlive its loaders."""
@@ -140,7 +136,6 @@ class LoaderDoor:
 
     def _close(self, source: BatchSource) -> None:
         source.off = True
-        self._persistent.update((each, None) for each in source.passes if each in self._persistent)
         if source.is_taken:
             source.owner().take_over_workers()
         source.release()

@@ -332,14 +332,35 @@ def test_a_seed_does_not_cost_persistent_workers_their_cache(twins):
     assert CACHE in twins(before, cell() + "\ndel loader", exact=False).names
 
 
-@pytest.mark.parametrize("holder", ["data", "Points"])
-def test_persistent_workers_keep_the_data_set_of_their_first_pass(twins, holder):
-    before = (
-        item("return self.x[i] * self.gain") + "loader = DataLoader(data, 8, num_workers=2, persistent_workers=True)"
-    )
-    before += "\nPoints.__len__ = lambda self: 8 * self.gain"
-    loop = cell(f"{holder}.gain = 1 + epoch") + "\nseen.append(data.gain)\ndel loader"
+@pytest.mark.parametrize(
+    ("before", "change"),
+    [
+        ("Points.__len__ = lambda self: 8 * self.gain", "Points.gain = 1 + epoch"),
+        (LARGE, "if epoch == 3: data.x[:] = data.x[::-1]; data.gain = 2"),
+        ("data.gain = np.ones(1)", "data.gain += 1"),
+        ("data = TensorDataset(data.x)", "data.tensors[0].add_(1)"),
+        ("", "if epoch == 3: loader._iterator._shutdown_workers(); loader._iterator = None; data.gain = 2"),
+    ],
+    ids=["a class's attribute", "a large array", "a small array", "sliced tensors", "new workers"],
+)
+def test_persistent_workers_keep_the_data_set_of_their_first_pass(twins, before, change):
+    before = item("return torch.as_tensor(self.x[i] * self.gain)") + f"Points.gain = 1\n{before}\n"
+    before += "loader = DataLoader(data, 8, num_workers=1, persistent_workers=True)"
+    loop = cell(change) + "\ndel loader"
     assert twins.outcome("%%fast -q\n", before, loop)[0][3] == twins.outcome("", before, loop)[0][3]
+
+
+def test_a_data_set_that_is_shuffled_in_mid_pass_keeps_its_pairs(twins, monkeypatch):
+    monkeypatch.setattr("nbperf.tools.fast.batch_source._ALMOST_ALL", 0.1)
+    before = item("return self.x[i], self.y[i]") + "data.x, data.y = np.arange(68), np.arange(68)"
+    loop = """
+    loader = DataLoader(data, 8, num_workers=1)
+    for x, y in itertools.islice(loader, 3): pass
+    for x, y in loader:
+        seen.append(torch.equal(x, y))
+        if len(seen) == 2: data.x[:], data.y = data.x[::-1], data.y[::-1]
+    """
+    assert twins.outcome("%%fast -q\n", before, loop)[0][3] == [True] * 9
 
 
 def test_workers_that_serve_no_step_are_not_reported_as_applied(twins):
