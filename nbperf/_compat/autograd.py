@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -57,7 +58,12 @@ def kind_of(node: Any) -> str:
 
 def operator_of(node: Any) -> str:
     """The same as its operator is written, such as ``log_softmax``."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind_of(node)).lower()
+    return _in_lower_case(kind_of(node))
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_lower_case(kind: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind).lower()
 
 
 def exponent_of(node: Any) -> object:

@@ -86,24 +86,25 @@ def check_inside(module: torch.nn.Module, run: Callable[[], Any], audited: Audit
     return not written.keys() <= ran
 
 
-def on_the_way(roots: Iterable[Any]) -> set[str]:
-    """In a gradient's hook: the periodic functions between its tensor and the backward pass's ``roots``.
+def on_the_way(roots: Iterable[Any], is_goal: Callable[[Any], bool]) -> set[str]:
+    """The periodic functions in the autograd graph from these nodes to those.
 
     An empty name stands for a node that may hide one.
     """
-    goal, found = autograd.running_node(), set()
-    pending: list[tuple[Any, str | None]] = [(getattr(each, "grad_fn", None), None) for each in roots]
-    seen = set()
+    pending: list[tuple[Any, str | None]] = [(each, None) for each in roots]
+    found, seen = set(), set()
     while pending:
         node, last = state = pending.pop()
-        if node is goal and last is not None:
+        if node is None or state in seen:
+            continue
+        seen.add(state)
+        if is_goal(node):
             found.add(last)
-        elif not (node is None or node is goal or state in seen):
-            seen.add(state)
+        else:
             name = autograd.operator_of(node)
             last = name if name in PERIODIC else last or "" if modes.is_python_node(node) else last
             pending += ((each, last) for each, _ in node.next_functions)
-    return found
+    return {each for each in found if each is not None}
 
 
 def check_outside(module: torch.nn.Module, later: set[str], running: list[FrameType]) -> None:

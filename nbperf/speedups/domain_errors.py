@@ -16,7 +16,8 @@ from nbperf._compat import autograd, dispatch
 NAMES = {"acos", "asin", "atanh", "cholesky", "cholesky_ex", "logdet", "slogdet", "MultivariateNormal"}
 # The patterns are for autograd's nodes, and for the operators that arrive whole under `inference_mode`.
 _AT_EDGE = re.compile(
-    r"A(rc)?(cos|sin|tanh)|Cholesky\w*|TriangularSolve|Inverse|(S?[lL]ogd|D)et|Linalg(Cholesky|Inv|Solve|Slogdet|Det|Eig|Lu)\w*"
+    r"A(rc)?(cos|sin|tanh)|Cholesky\w*|TriangularSolve|Inverse|Det|Logdet|Slogdet"
+    r"|Linalg(Cholesky|Inv|Solve|Slogdet|Det|Eig|Lu)\w*"
 )
 #: Which input of a solver is the right-hand side, where any value will do.
 _RIGHT_SIDES = {
@@ -32,7 +33,7 @@ _ROOTS = (0.5, -0.5)
 _PRODUCT = re.compile(r"(Addm|Bm|Baddbm|M)m|Conv\w+|Linear|Matmul|Einsum")
 #: Whatever these are given, their result is in range.
 _RENEWING = re.compile(rf"{_PRODUCT.pattern}|Div|Exp|Sigmoid|Tanh|\w*(Softmax|Norm)\w*|Softplus")
-_PASSING = re.compile(r"Clamp\w*|Clip|Add|ToCopy|View")
+_PASSING = re.compile(r"Clamp\w*|Clip|Relu|Abs|Maximum|Add|ToCopy|View")
 
 
 def reason(functions: Iterable[str]) -> str:
@@ -49,7 +50,7 @@ def _kind(operator: str) -> str:
 def may_be_among(operators: Iterable[str]) -> bool:
     kinds = set(map(_kind, set(operators)))
     has_zero = "Pow" in kinds or any(map(_AT_ZERO.fullmatch, kinds))
-    return any(map(_AT_EDGE.fullmatch, kinds)) or (has_zero and not kinds.isdisjoint(("Rsub", "Log1P")))
+    return any(map(_AT_EDGE.fullmatch, kinds)) or (has_zero and not kinds.isdisjoint(("Rsub", "Sub", "Log1P")))
 
 
 class _Node:
@@ -82,17 +83,19 @@ def inside(run: Callable[[], object]) -> str:
     return behind(nodes, lambda node: bool(_PRODUCT.fullmatch(node.name())))
 
 
-def behind(roots: Iterable[Any], is_rounded: Callable[[Any], bool], ends: Iterable[Any] = ()) -> str:
-    """Such a function that gets a rounded node's value, in the autograd graph from these nodes to those."""
+def behind(roots: Iterable[Any], is_rounded: Callable[[Any], bool], is_end: Callable[[Any], bool] | None = None) -> str:
+    """Such a function that gets a rounded node's value, in the autograd graph from these nodes."""
     pending = [(each, "", False) for each in roots]
-    seen, ends = set(), set(ends)
+    seen = set()
     while pending:
         node, function, is_at_edge = state = pending.pop()
-        if node is None or node in ends or state in seen:
+        if node is None or state in seen:
             continue
         if is_at_edge and is_rounded(node):
             return function
         seen.add(state)
+        if is_end and is_end(node):
+            continue
         is_root = autograd.exponent_of(node) in _ROOTS
         name = "Sqrt" if is_root else autograd.kind_of(node)
         if _AT_EDGE.fullmatch(name) or (_AT_ZERO.fullmatch(name) and not is_at_edge):
@@ -100,6 +103,9 @@ def behind(roots: Iterable[Any], is_rounded: Callable[[Any], bool], ends: Iterab
             is_at_edge = not _AT_ZERO.fullmatch(name)
         elif function and name == ("Neg" if function == "log1p" else "Rsub"):
             is_at_edge = True
+        elif function and name == "Sub" and not is_at_edge:
+            pending += ((each, function, place == 1) for place, (each, _) in enumerate(node.next_functions))
+            continue
         elif _RENEWING.fullmatch(name) or not (is_at_edge or _PASSING.fullmatch(name)):
             function, is_at_edge = "", False
         for place, (each, _) in enumerate(node.next_functions):

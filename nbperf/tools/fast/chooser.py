@@ -21,11 +21,13 @@ from nbperf.speedups.loss_scaling import LossScale
 from nbperf.speedups.recipes import COMPILED, Recipe
 from nbperf.tools.fast.call_rate import CallRate
 from nbperf.tools.fast.candidates import Candidates
-from nbperf.tools.fast.differences import DifferenceWatch, NearCalls, in_solver
+from nbperf.tools.fast.differences import DifferenceWatch, NearCalls, in_solver, near_rows
 from nbperf.tools.fast.drift import Drift
 from nbperf.tools.fast.graph_store import Changed, GraphStore
+from nbperf.tools.fast.rounding_noise import RoundingNoise
 from nbperf.tools.fast.run_state import RunState
-from nbperf.tools.fast.trials import SENSITIVE, Sample, Timing, Trials
+from nbperf.tools.fast.sample import Sample
+from nbperf.tools.fast.trials import SENSITIVE, Timing, Trials
 
 GRAPHS = "CUDA graphs"
 #: A replay takes the host about this long, so a quicker call gains nothing from one.
@@ -66,7 +68,7 @@ class Chooser:
         self.has_other_angles = False
         #: Why the loop needs all digits.
         self._needs_digits = ""
-        self._differences = DifferenceWatch(shared.ledger)
+        self._differences, self._noise = DifferenceWatch(shared), RoundingNoise(shared)
 
     def release(self) -> None:
         self.store.clear()
@@ -168,10 +170,12 @@ class Chooser:
         if self._needs_digits or self._shared.exact:
             return
         self._differences.note(call, near, self._keep_digits, rounds=self.recipe.rounds)
-        if self._sample and (why := domain_errors.reason(self._sample.at_edge)):
+        if self._sample and (why := domain_errors.reason(self._sample.use.at_edge)):
             self._shared.at_edge[call.module] = why
         if reason := self._shared.at_edge.get(call.module):
             self._keep_digits(reason)
+        elif self._noise.is_too_much:
+            self._keep_digits("rounding would make up too much of the loss")
         elif (self.recipe.rounds or self._sample) and in_solver():
             self._keep_digits("a solver such as L-BFGS needs all digits")
 
@@ -180,16 +184,22 @@ class Chooser:
         self.has_other_angles |= trials.has_other_angles
         if self.recipe.rounds:
             self._differences.look_again()
+            self._noise.look_again()
 
-    def note_call(self, call: Call) -> bool:
+    def note_call(self, call: Call, audited: Audited) -> bool:
         """Returns whether it has to run as written, since nothing vouches for the precision yet."""
         if self.recipe.rounds and not self._is_in_doubt and self._drift.is_longer(call):
             if self.recipe.compiled:  # It would take a sample of its own size alone.
                 self.release()
             self._doubt()
-        return self._is_in_doubt or (self._differences.is_at_new_site and self.recipe.rounds)
+        if self._is_in_doubt or (self._differences.is_at_new_site and self.recipe.rounds):
+            return True
+        if self.recipe.rounds:
+            self._noise.before(call, audited)
+        return False
 
     def note_result(self, value: Any) -> None:
+        self._noise.after(value)
         if self.recipe.dtype and not self._is_in_doubt and self._drift.has_offset(value):
             self._doubt()
 
@@ -203,7 +213,8 @@ class Chooser:
             is_wanted = self.recipe.compiled is None or self.recipe.compiled.takes(call)
         else:
             is_wanted = self._candidates.takes(call) or (self._is_worth_compiling and self._rate.repeats_shape)
-        self._sample = Sample(call, self._rate.calls, self._shared) if is_wanted else None
+        may_round = not (self._shared.exact or self._needs_digits)
+        self._sample = Sample(call, self._rate.calls, self._shared, may_round=may_round) if is_wanted else None
         return self._sample
 
     def run_trials(self, audited: Audited, forward_s: float) -> None:
@@ -325,7 +336,7 @@ class Chooser:
         decline = functools.partial(self._ledger.decline, name, self._name)
         if recipe.rounds and not (self._needs_digits or trials.sample.gradients):
             named = domain_errors.NAMES & ReachableCode(running=self._ledger.running()).words
-            self._needs_digits = domain_errors.reason(named)
+            self._needs_digits = domain_errors.reason(named) or near_rows(trials.sample.call)
         if recipe.rounds and not self._needs_digits:
             self._needs_digits = trials.domain_error()
         if recipe.rounds and self._needs_digits:

@@ -15,10 +15,11 @@ from typing import NamedTuple
 
 import torch
 
+from nbperf._compat import autograd
 from nbperf.observe.reachable_code import ReachableCode
 from nbperf.observe.usercode import frames
 from nbperf.speedups.calls import Call
-from nbperf.tools.fast.ledger import Ledger
+from nbperf.tools.fast.run_state import RunState
 
 _SOLVERS = ("torch.optim.lbfgs", "scipy.optimize", "scipy.integrate")
 _COMPARING = ("ReduceLROnPlateau", "EarlyStopping")
@@ -31,6 +32,8 @@ _NEAR = 0.04
 _RELATED = 0.5
 #: Two even moves cover at most so many times the first, and a jump to another point at least so many.
 _EVEN, _JUMP = 2.5, 10
+#: Within one call, so many rows are compared with all others, in at most so many values of each and of all.
+_PROBED_ROWS, _ROW_VALUES, _BATCH_VALUES = 5, 256, 2**20
 #: So many calls are compared with their neighbours, each time that there is cause.
 _COMPARED_CALLS, _MOST_SITES = 12, 256
 #: It takes up to so many calls from one site to show finite differences.
@@ -46,10 +49,10 @@ def _call_site(running: list[FrameType]) -> Hashable:
     return tuple((id(each.f_code), each.f_lasti) for each in running)
 
 
-def _some_of(tensor: torch.Tensor) -> torch.Tensor:
+def _some_of(tensor: torch.Tensor, most: int = _VALUES, whole_axes: int = 0) -> torch.Tensor:
     tensor = tensor.detach()
-    while tensor.numel() > _VALUES:
-        tensor = tensor[(slice(None),) * tensor.shape.index(max(tensor.shape)) + (slice(None, None, 3),)]
+    while (shape := tensor.shape[whole_axes:]).numel() > most:
+        tensor = tensor[(slice(None),) * (whole_axes + shape.index(max(shape))) + (slice(None, None, 3),)]
     return tensor.clone()
 
 
@@ -69,6 +72,28 @@ def _gap(first: list[torch.Tensor], second: list[torch.Tensor]) -> float:
     return max((float((a - b).norm() / ((a - a.mean()).norm() or a.norm())) for a, b in pairs), default=0.0)
 
 
+def near_rows(call: Call) -> str:
+    """Why a call may not be rounded if its batch is a fine grid, or has each point beside a shifted one."""
+    count = max((len(each) for each in call.tensors if each.is_floating_point() and each.dim() > 1), default=0)
+    if count < 2 * _PROBED_ROWS:
+        return ""
+    gaps = []
+    for tensor in (each for each in call.tensors if each.shape[:1] == (count,) and not each.is_complex()):
+        rows = _some_of(tensor, min(_ROW_VALUES, max(4, _BATCH_VALUES // count)), 1).cpu().double().reshape(count, -1)
+        apart = torch.stack([(rows - row).norm(dim=1) for row in rows[:: count // _PROBED_ROWS]])
+        gaps.append((apart / apart.mean()).nan_to_num(0))
+    gap = torch.stack(gaps).amax(0) if gaps else torch.zeros(1, 1, device="cpu")
+    is_near = gap.where(gap > 0, math.inf).amin(1).median() < _NEAR
+    return "the loop may take the difference of nearly the same rows of a batch" if is_near else ""
+
+
+def _weights_now(module: torch.nn.Module) -> tuple[int, torch.Tensor] | None:
+    """A change through ``.data`` leaves their versions alone, and that of a single value hardly moves their norms."""
+    weights = [each for each in module.parameters() if type(each) is torch.nn.Parameter and each.is_floating_point()]
+    norms = [each.detach() for each in weights if each.device == weights[0].device and each.element_size() > 1]
+    return (sum(map(autograd.version, weights)), autograd.squared_norms(norms)) if norms else None
+
+
 def _compares(module: torch.nn.Module, running: list[FrameType]) -> bool:
     """Whether the code around a module may ask which of two losses is less."""
     outside = ReachableCode(running=running)
@@ -82,6 +107,8 @@ class _Earlier(NamedTuple):
     step: object
     place: object
     tell: Callable[[str], None]
+    updates: int
+    weights: tuple[int, torch.Tensor] | None
 
 
 class NearCalls:
@@ -90,9 +117,23 @@ class NearCalls:
     def __init__(self) -> None:
         self._earlier: collections.deque[_Earlier] = collections.deque(maxlen=_EARLIER)
         self._has_repeated = False
+        #: Whether two calls have had the same inputs with no update between them, so that the weights are worth a look.
+        self._has_twins = False
 
-    def note(self, call: Call, ledger: Ledger, tell: Callable[[str], None]) -> bool:
+    def _note_weights(self, now: _Earlier, shared: RunState) -> None:
+        """Differences of losses need no gradients, and those of gradients come from ``autograd.grad``."""
+        last = self._earlier[-1] if self._earlier else None
+        counts = shared.picks_gradients if torch.is_grad_enabled() else last and last.step == now.step
+        if not (last and counts and last.updates == now.updates and _gap(now.values, last.values) == 0):
+            return
+        self._has_twins, then = True, last.weights
+        if then and now.weights and not (then[0] == now.weights[0] and then[1].tolist() == now.weights[1].tolist()):
+            for each in (last, now):
+                each.tell("the loop may take the difference of calls with nearly the same weights")
+
+    def note(self, call: Call, shared: RunState, tell: Callable[[str], None]) -> bool:
         """Returns whether this step has had a call on related inputs."""
+        ledger = shared.ledger
         values, step, trains = list(map(_some_of, call.tensors)), ledger.backwards, torch.is_grad_enabled()
         place = _call_site(running := ledger.running())
         is_related = False
@@ -114,7 +155,11 @@ class NearCalls:
             self._has_repeated = True
             if _compares(call.module, running):
                 tell("the loop may compare its losses on one batch, which differ only slightly")
-        self._earlier.append(_Earlier(values, step, place, tell))
+        now = _Earlier(
+            values, step, place, tell, ledger.updates, _weights_now(call.module) if self._has_twins else None
+        )
+        self._note_weights(now, shared)
+        self._earlier.append(now)
         return is_related
 
     def release(self) -> None:
@@ -124,8 +169,8 @@ class NearCalls:
 class DifferenceWatch:
     """Comparing waits for the GPU. So it is done at first, at a new call site, and while inputs are related."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._to_compare = ledger, _COMPARED_CALLS
+    def __init__(self, shared: RunState) -> None:
+        self._shared, self._ledger, self._to_compare = shared, shared.ledger, _COMPARED_CALLS
         self._sites: collections.Counter[Hashable] = collections.Counter()
         #: Whether too little is known yet of the place that the last call has come from.
         self.is_at_new_site = False
@@ -141,7 +186,7 @@ class DifferenceWatch:
             self.is_at_new_site = rounds and self._sites[site] <= _TELLING_CALLS
         if self.is_at_new_site or self._to_compare:
             with self._ledger.spending():
-                is_related = near.note(call, self._ledger, tell)
+                is_related = near.note(call, self._shared, tell)
             self._to_compare -= 1
             if self.is_at_new_site or (is_related and rounds):
                 self.look_again()

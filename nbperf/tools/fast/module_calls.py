@@ -84,15 +84,15 @@ class ModuleCalls:
         try:
             self.chooser.note_loop(call, self._near)
             graph = self._prepare(call, shape)
+            is_in_doubt = self._audit.result is None or self.chooser.note_call(call, self._audit.result)
         except Changed as changed:
             self._descend(f"it changes {changed}, which a replay would not")
             return changed.value
         except (Exception, Strayed) as error:
             self._fail(error)
-            graph = None
+            graph, is_in_doubt = None, True
         if self._audit.result is None:
             return self._watch(call, args, kwargs)
-        is_in_doubt = self.chooser.note_call(call)
         sample = self.chooser.new_sample(call) or (self._padder.new_sample(call) if self.chooser.has_graphs else None)
         if is_in_doubt:
             value = call.function(call.module, *args, **kwargs)

@@ -12,7 +12,8 @@ from nbperf.speedups.padding import Padding, takes_padding
 from nbperf.tools.fast.call_rate import CallRate
 from nbperf.tools.fast.graph_store import Changed
 from nbperf.tools.fast.run_state import RunState
-from nbperf.tools.fast.trials import Run, Sample, Trials
+from nbperf.tools.fast.sample import Sample
+from nbperf.tools.fast.trials import Run, Trials
 
 PADDING = "padding to a few lengths"
 #: If so many calls in a row need no padding, the batches have few lengths as they are.
@@ -46,7 +47,7 @@ class Padder:
         length = self._padding.length(call)
         is_padded = length and self._padding.padded_length(length) > length
         self._unpadded = 0 if is_padded else self._unpadded + 1
-        self._sample = Sample(call, self._rate.calls, self._shared) if is_padded else None
+        self._sample = Sample(call, self._rate.calls, self._shared, may_round=False) if is_padded else None
         return self._sample
 
     def is_unchecked(self, call: Call, audited: Audited) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from time import perf_counter as clock
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbperf._compat import autograd, cuda, modes
+from nbperf._compat import autograd, cuda
 from nbperf._compat.interrupts import deferred
 from nbperf.hardware import machine
 from nbperf.measure import agreement, distance
@@ -26,7 +25,7 @@ from nbperf.speedups.loss_scaling import LossScale
 from nbperf.speedups.padding import Padding
 from nbperf.speedups.recipes import Recipe, fresh_casts
 from nbperf.tools.fast.drift import offset_columns
-from nbperf.tools.fast.run_state import RunState
+from nbperf.tools.fast.sample import Sample
 
 Run = Callable[[Call], Any]
 #: A run is timed up to three times, until so long has gone by. The first may have had to ask the driver for memory.
@@ -36,63 +35,7 @@ _LAUNCH_SHARE = 0.7
 _LAG_S = 0.002
 #: So few are compared on the host, since the first use of each kernel on a GPU takes up to 50 ms.
 _FEW_VALUES = 2**15
-#: A call's outputs that get no gradient within this many further calls get none.
-_PATIENCE_CALLS = 8
 SENSITIVE = "the model is so sensitive to rounding that no check could vouch for it yet"
-
-
-class Sample:
-    """A live call's inputs, and the gradients that its outputs then got."""
-
-    def __init__(self, call: Call, number: int, shared: RunState) -> None:
-        self._number, self._shared = number, shared
-        self.call = call.on([each.detach().clone().requires_grad_(each.requires_grad) for each in call.tensors])
-        self.gradients: dict[int, torch.Tensor] = {}
-        self.live: list[bool] = []
-        self._later: set[str] = set()
-        #: The functions after the call that rounding could take past the edge of their domain.
-        self.at_edge: set[str] = set()
-
-    def watch(self, value: Any) -> Any:
-        """The call's result, with outputs of its own: one that is used for another gets gradients from there too."""
-        result = Result(value)
-        self.live = [each.requires_grad for each in result.tensors]
-        outputs = [each.clone() if each.requires_grad else each for each in result.tensors]
-        for index, each in enumerate(outputs):
-            if each.requires_grad:
-                each.register_hook(functools.partial(_note_use, self._later, self.at_edge, self._shared.backward_roots))
-                each.register_hook(functools.partial(_note, self.gradients, index))
-        return result.on(outputs) if any(self.live) else value
-
-    def is_complete(self, calls: int) -> bool:
-        """Whether its backward pass has run or none is to come, now that there have been so many calls."""
-        return bool(self.gradients) or not any(self.live) or calls > self._number + _PATIENCE_CALLS
-
-    @property
-    def wanted(self) -> list[bool]:
-        return [index in self.gradients for index in range(len(self.live))]
-
-    @property
-    def is_finite(self) -> bool:
-        """A loss scale may have overflowed."""
-        return all(math.isfinite(each.sum(dtype=torch.float32)) for each in self.gradients.values())
-
-    def check_its_use(self) -> None:
-        """Raises ``RoundedAngle``."""
-        angles.check_outside(self.call.module, self._later if self.gradients else {""}, self._shared.ledger.running())
-
-
-def _note_use(periodic: set[str], at_edge: set[str], roots: list[Any], gradient: object) -> None:
-    """A hook must not refer to the run: the collector cannot see a cycle through it."""
-    own = autograd.running_node()
-    periodic |= angles.on_the_way(roots)
-    nodes = (getattr(each, "grad_fn", None) for each in roots)
-    at_edge.add(domain_errors.behind(nodes, lambda node: node is own, (each for each, _ in own.next_functions)))
-
-
-def _note(found: dict[int, torch.Tensor], index: int, gradient: torch.Tensor | None) -> None:
-    if gradient is not None and index not in found and not modes.is_batched(gradient):
-        found[index] = gradient.detach().clone()
 
 
 class Timing(NamedTuple):

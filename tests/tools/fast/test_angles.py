@@ -1,6 +1,10 @@
 """16 bits stay away from values that become angles, and from nothing else."""
 
+from unittest import mock
+
 import pytest
+
+from nbperf.speedups import angles
 
 HALF = "bfloat16 autocast"
 WAVES = """
@@ -136,6 +140,14 @@ def test_the_search_for_sines_leaves_data_alone(twins):
     before = "class Rows(list):\n    def __iter__(self): print('read'); return super().__iter__()\nrows = Rows([1])"
     cell = "with torch.no_grad():\n    for step in range(30): seen.append(model(data.x.to(device)) * rows[0])"
     assert HALF in twins(before, cell, exact=False).names
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_the_loss_is_searched_once_for_all_outputs(twins, monkeypatch, exact):
+    monkeypatch.setattr(angles, "on_the_way", search := mock.Mock(return_value=set()))
+    before = "Net.forward = lambda self, x: [h * n for h in [self.head(self.body(x))] for n in range(20)]"
+    twins(before, twins.loop(step=twins.step.replace("model(x.to(device))", "sum(model(x.to(device))) / 200")), exact)
+    assert search.call_count == 0 if exact else 0 < search.call_count < 5
 
 
 def test_the_search_keeps_no_variable_alive(twins):

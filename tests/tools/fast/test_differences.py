@@ -12,6 +12,8 @@ def closure():
     loss.backward()
     return loss
 """
+FIELD = CURVE + "model[0], model[-1], X = nn.Linear(16, 64), nn.Linear(64, 16), torch.rand(256, 16, device=device)\n"
+FIELD += "model.to(device)\n"
 SCIPY = """
 from scipy.optimize import minimize
 def at(values):
@@ -72,7 +74,7 @@ def test_finite_differences_that_begin_in_mid_run(twins, trains):
         if out.requires_grad: torch.autograd.grad(out.sum(), model[0].bias)
     torch.set_grad_enabled(True)
     """
-    result = twins(CURVE, cell, exact=False, tolerance=0.01)
+    result = twins(FIELD, cell, exact=False, tolerance=0.01)
     assert HALF in result.names and "nearly the same inputs" in result.reasons
 
 
@@ -88,13 +90,74 @@ def test_finite_differences_whose_step_shrinks(twins, trains, pair):
         if high.requires_grad: torch.autograd.grad((high - low).sum(), model[0].bias)
     torch.set_grad_enabled(True)
     """
-    result = twins(CURVE, cell, exact=False, tolerance=0.01)
+    result = twins(FIELD, cell, exact=False, tolerance=0.01)
     assert HALF in result.names and "nearly the same inputs" in result.reasons
 
 
 def test_a_sampler_keeps_16_bits(twins):
     cell = "x = X.clone()\nwith torch.no_grad():\n    for _ in range(40): x += 0.01 * model(x)\nseen.append(x)"
-    assert HALF in twins(CURVE, cell, exact=False).names
+    assert HALF in twins(FIELD, cell, exact=False).names
+
+
+@pytest.mark.parametrize(
+    "slope",
+    ["torch.diff(u[:, 0])[1:] / h", "F.conv1d(u.T, torch.tensor([[[-0.5, 0, 0.5]]], device=device))[0] / h"],
+    ids=["neighbours", "a stencil"],
+)
+def test_differences_on_a_grid(twins, graphs, slope):
+    cell = f"""
+    t, h = torch.linspace(0, 2, 1001, device=device)[:, None], 0.002
+    for _ in range(40):
+        u = model(t)
+        loss = ({slope} + u[1:-1, 0]).square().mean() + (u[0] - 1).square().sum()
+        opt.zero_grad(); loss.backward(); opt.step()
+    seen.append(loss.item())
+    """
+    assert "too much of the loss" in twins(CURVE, cell, exact=False, tolerance=0.02).reasons
+
+
+@pytest.mark.parametrize(("noise", "is_close"), [(1e-4, True), (0.1, False)])
+def test_16_bits_end_once_a_regression_is_as_close_as_their_rounding(twins, noise, is_close):
+    cell = f"""
+    for step in range(150):
+        x = torch.rand_like(X)
+        y = F.linear(x, *model.parameters()).detach() + (1 if step < 100 else {noise}) * torch.randn_like(x)
+        opt.zero_grad(); loss = F.mse_loss(model(x), y); loss.backward()
+    seen.append(loss.log().item())
+    """
+    result = twins(
+        FIELD + "model = nn.Sequential(nn.Linear(16, 16)).to(device); opt = torch.optim.SGD(model.parameters())",
+        cell,
+        exact=False,
+        tolerance=0.01,
+    )
+    assert HALF in result.names and ("too much of the loss" in result.reasons) == is_close
+
+
+@pytest.mark.parametrize(("shift", "is_near"), [(1e-3, True), (0, False), (0.3, False)])
+def test_differences_within_one_batch_without_gradients(twins, shift, is_near):
+    cell = "with torch.no_grad():\n    for _ in range(20):\n        x = torch.rand_like(X)\n"
+    cell += f"        high, low = model(torch.cat([x + {shift}, x - {shift}])).chunk(2)\n"
+    result = twins(FIELD, cell + f"seen.append((high - low) / {shift or 1})", exact=False)
+    assert (HALF not in result.names) == ("same rows of a batch" in result.reasons) == is_near
+
+
+@pytest.mark.parametrize(
+    ("weights", "value", "is_declined"),
+    [
+        ("model[2].weight.data", "torch.no_grad()(model)(X).sum()", True),
+        ("model[2].weight.detach()[0, :1]", "torch.no_grad()(model)(X).sum()", True),
+        ("model[2].weight.data", "torch.autograd.grad(model(X).sum(), model[0].bias)[0]", True),
+        ("torch.zeros(1)", "torch.no_grad()(model)(X).sum()", False),
+        ("model[2].weight.data", "model(X).sum().backward() or 0", False),
+    ],
+    ids=["of losses", "in one value", "of gradients", "a timing loop", "gradients that are only added"],
+)
+def test_finite_differences_in_the_weights(twins, weights, value, is_declined):
+    cell = f"for _ in range(12):\n    w = {weights}\n    w += 1e-3; high = {value}\n    w -= 1e-3; low = {value}\n"
+    cell += f"    seen += [(high - low) / 1e-3] * {is_declined}\nmodel.zero_grad()"
+    result = twins(FIELD, cell, exact=False)
+    assert (HALF not in result.names) == ("nearly the same weights" in result.reasons) == is_declined
 
 
 def test_channels_last_stays(twins):

@@ -10,6 +10,7 @@ CASES = {
     "a margin on an angle": (f"(1 - {COSINE} ** 2).clamp(0, 1).sqrt()", "out", "sqrt"),
     "an angle of the cosines that it returns": (COSINE, "out.acos()", "acos"),
     "a root that is written as a power": (COSINE, "(1 - out**2) ** 0.5", "sqrt"),
+    "a difference from a tensor": (f"F.relu(torch.ones(4, device=h.device) - {COSINE} ** 2).sqrt()", "out", "sqrt"),
     "a squashed action": ("self.head(h).tanh()", "torch.log(1 - out**2 + 1e-6)", "log"),
     "a covariance": (COVARIANCE, "torch.linalg.cholesky(out)", "cholesky"),
     "a cosine that the loop computes": ("self.head(h)", "(0.9 * F.normalize(out)).acos()", ""),
