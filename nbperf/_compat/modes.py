@@ -34,7 +34,7 @@ def is_ordinary() -> bool:
     """False under a compiler, a tracer, ``vmap``, a checkpoint, anomaly detection, or any mode that sees operators."""
     return not (
         _C._len_torch_dispatch_stack()
-        or _C._len_torch_function_stack() > has_default_device()
+        or ((count := _C._len_torch_function_stack()) and count > has_default_device())
         or dynamo.in_compiled_call()
         or is_tracing()
         or _C._functorch.peek_interpreter_stack() is not None

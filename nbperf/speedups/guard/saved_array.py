@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 #: Shorter rows are gathered, and compared in one piece.
-_LONG_ROW_BYTES = 512
+_LONG_ROW_BYTES = 2048
 
 
 def _as_numpy(array: Any) -> np.ndarray[Any, Any]:
