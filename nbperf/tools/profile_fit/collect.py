@@ -24,34 +24,19 @@ from nbperf.observe.usercode import nested_code
 from nbperf.observe.watch import Observer, Watcher
 from nbperf.observe.workload import Statement, Workload
 from nbperf.profiles import phases
-from nbperf.profiles.facts import Site
 from nbperf.report import units
 from nbperf.report.progress import Progress
-from nbperf.tools.profile_fit.batch_lines import batch_lines
 from nbperf.tools.profile_fit.calibration import Calibration
-from nbperf.tools.profile_fit.clock import GAP, UNDECIDED, PhaseClock, Position, Segment
+from nbperf.tools.profile_fit.clock import GAP, PhaseClock, Position, Segment
 from nbperf.tools.profile_fit.fast_clock import FastClock
 from nbperf.tools.profile_fit.inspector import Inspector
+from nbperf.tools.profile_fit.labels import LABELS, CallLabels
 from nbperf.tools.profile_fit.lines import LineFollower
 from nbperf.tools.profile_fit.needless_work import LOOKS, NeedlessWork
 from nbperf.tools.profile_fit.sampler import Sampler
 from nbperf.tools.profile_fit.windows import Schedule, Windows
 
-_LABELS = {
-    watch.FETCH: phases.DATA,
-    watch.PREPARE: phases.DATA,
-    watch.CALL: phases.FORWARD,
-    watch.STEP_CODE: phases.FORWARD,
-    watch.EVALUATION_CODE: phases.EVALUATION,
-    watch.BACKWARD: phases.BACKWARD,
-    watch.UPDATE: phases.OPTIMIZER,
-    watch.CLOSURE: GAP,
-    watch.OPTIMIZER_AID: phases.OPTIMIZER,
-    watch.COMPILE: phases.COMPILE,
-    watch.TRANSFER: phases.TRANSFER,
-    watch.GPU_WAIT: phases.GPU_WAIT,
-}
-_STARTERS = frozenset(_LABELS) - {watch.COMPILE, watch.TRANSFER, watch.GPU_WAIT}
+_STARTERS = frozenset(LABELS) - {watch.COMPILE, watch.TRANSFER, watch.GPU_WAIT}
 # Calls before promised training count as steps for the windows only after so many.
 _PATIENCE = 32
 # Bounds on a window in which no step ends, since each event costs over a kilobyte.
@@ -94,9 +79,8 @@ class Session(Observer):
         self._next_live = 0.0
         self._frame, self._progress = frame, progress
         self._outer: list[tuple[int, float]] = []
-        self._sites: set[tuple[Position, bool]] = set()
-        self._undecided: dict[int, Site | None] = {}
-        self._started = self._trains = self._has_model = self._counted = self._inside = False
+        self._labels = CallLabels(self.watcher, self.clock, self.lines, self.inspector)
+        self._started = self._trains = self._has_model = self._inside = False
         self._last_of_step: Segment | None = None
         self._seen_whole = True
         self._next_progress = self._last_activity = 0.0
@@ -187,64 +171,26 @@ class Session(Observer):
         if self.watcher.layers:
             self._bound_window()
 
-    def _study_site(self, position: Position, is_call: bool) -> Position:
-        """On a line's first model call or backward: follow the functions around it, and find what feeds it."""
-        self._sites.add((position, is_call))
-        frames = self.lines.adopt(sys._getframe())
-        calls = {key[0] for key, was_call in self._sites if was_call and key}
-        for frame in frames:
-            filename = frame.f_code.co_filename
-            # After another model's call, what a line reads is that model's output and no batch.
-            first = is_call and not self._undecided and not self._counted
-            lines = batch_lines(filename, frame.f_lineno, follow_names=first)
-            self.clock.data_lines |= {(filename, line) for line in lines} - calls
-        position = self.lines.position(sys._getframe())
-        self._sites.add((position, is_call))
-        return position
-
     def _label_call(self, module: torch.nn.Module, arguments: Any) -> int:
-        enclosing = self.clock.current[0]
         weighted = self.watcher.discovery.model_of(module)[1]
         self._has_model = True
         if weighted and arguments is not None and len(arguments) == 2 and isinstance(arguments[1], dict):
             self.memory.calls.called(module, *arguments)
             self.needless.called(module, arguments, self.clock.recorded)
-        trains = torch.is_grad_enabled() and (module.training or not weighted)
-        if weighted and id(module) in self._undecided and (trains or not torch.is_grad_enabled()):
-            self._settle_untrained()
-        if not self._counted and (weighted or not self.watcher.steps.lead_has_weights):
-            self._counted = True
-            self.inspector.batch(module, arguments)
-        if enclosing == phases.FORWARD or (trains and (weighted or not self._undecided)):
-            return phases.FORWARD
-        with_gradients = weighted and torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
-        self.inspector.facts.evaluation = self.inspector.facts.evaluation or self.inspector.here()
-        self._undecided[id(module)] = Site(self.inspector.here()) if with_gradients else None
-        return phases.EVALUATION if enclosing == phases.EVALUATION else UNDECIDED
-
-    def _settle_untrained(self, own_batch: bool = False) -> None:
-        facts = self.inspector.facts
-        if own_batch:
-            self.inspector.evaluated()
-        for site in filter(None, self._undecided.values()):
-            facts.evaluation_with_gradients = facts.evaluation_with_gradients or site
-            facts.evaluation_with_gradients.calls += 1
-        self._undecided.clear()
-        self._counted = False
-        self.clock.settle_untrained(own_batch)
+        return self._labels.of_call(module, arguments, weighted)
 
     def enter(self, activity: str, subject: Any, detail: Any) -> None:
         if self._inside:
             return
-        clock, label = self.clock, _LABELS[activity]
+        clock, label = self.clock, LABELS[activity]
         position, began = clock.current[1], clock.now()
         outermost = not self._outer
         if outermost:
             self.lines.pause()
             position = self.lines.position(sys._getframe(3))
             is_call = activity is watch.CALL
-            if (is_call or activity is watch.BACKWARD) and (position, is_call) not in self._sites:
-                position = self._study_site(position, is_call)
+            if (is_call or activity is watch.BACKWARD) and (position, is_call) not in self._labels.sites:
+                position = self._labels.study_site(position, is_call)
         self._outer.append((clock.current[0], clock.now()))
         if activity is watch.CALL:
             label = self._label_call(subject, detail)
@@ -256,16 +202,13 @@ class Session(Observer):
         if activity is watch.CLOSURE and self.windows.operators is not None:
             self.windows.operators.closures += 1
         if activity is watch.BACKWARD and not self.watcher.nested:
-            self._undecided.clear()
-            self._counted = False
-            self.inspector.used()
+            self._labels.settle_trained()
             self.memory.calls.went_backward()
             self.needless.generation.trained()
-            clock.settle_trained()
             if torch.is_anomaly_enabled() and self.inspector.facts.anomaly_mode is None:
                 self.inspector.facts.anomaly_mode = self.inspector.here()
-        elif activity is watch.FETCH and self._undecided:
-            self._settle_untrained(own_batch=self._trains)
+        elif activity is watch.FETCH and self._labels.undecided:
+            self._labels.settle_untrained(own_batch=self._trains)
         elif activity is watch.UPDATE:
             self.inspector.updating(subject, self.watcher.takes_fused)
             if subject not in self.memory.calls.optimizers:
@@ -286,10 +229,11 @@ class Session(Observer):
                 self.lines.sleep(True)
 
     def _state(self) -> tuple[Any, ...]:
-        return [label for label, _ in self._outer], dict(self._undecided), self._counted, *self.clock.current[:2]
+        outer = [label for label, _ in self._outer]
+        return outer, dict(self._labels.undecided), self._labels.has_counted, *self.clock.current[:2]
 
     def _resume_full_clock(self, state: tuple[Any, ...]) -> None:
-        labels, self._undecided, self._counted, label, position = state
+        labels, self._labels.undecided, self._labels.has_counted, label, position = state
         clock, counter = self.clock, self.watcher.steps
         self._outer = [(each, clock.since) for each in labels]
         clock.current = [label, position, 0.0]
@@ -376,7 +320,7 @@ class Session(Observer):
         clock.switch(*clock.current[:2])
         self._last_of_step = None
         if not steps.kind:
-            self._counted = False
+            self._labels.has_counted = False
             self.inspector.used()
         self.inspector.end_step(self._seen_whole)
         self._seen_whole = True
@@ -433,7 +377,7 @@ class Session(Observer):
     def _finish(self) -> None:
         windows, steps = self.windows, self.watcher.steps
         if not steps.kind:
-            self._undecided.clear()
+            self._labels.undecided.clear()
             self.inspector.used()
         last = self._last_of_step if steps.between else None
         self.inspector.end_step(self._seen_whole and last is not None)
@@ -451,6 +395,5 @@ class Session(Observer):
         with self._as_overhead():
             self.clock.on_segment = None
             close()
-        for site in filter(None, self._undecided.values()):
-            self.inspector.facts.evaluation_with_gradients = self.inspector.facts.evaluation_with_gradients or site
+        self._labels.finish()
         self.clock.finish(last)
