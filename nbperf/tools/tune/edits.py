@@ -17,6 +17,8 @@ _ITEM = m.Call(m.Attribute(attr=m.Name("item")), [])
 _TO_GPU = re.compile(r"""\.cuda\(\)$|\.to\((device=)?([\w.]*(device|DEVICE|dev)|["']cuda(:\d)?["'])\)$""")
 _TRUTHS = m.Comparison() | m.Call(m.Attribute(attr=m.Name("eq") | m.Name("ne")))
 _COUNT = m.Call(m.Attribute(m.Call(m.Attribute(_TRUTHS, m.Name("sum")), []), m.Name("item")), [])
+_FRACTION = re.compile(r"loss|mean|float|(?<!/)/(?!/)|\b\d+\.\d", re.IGNORECASE)
+_LIST_END = "{0}[:] = [each.item() if torch.is_tensor(each) else each for each in {0}]"
 
 
 @dataclass(frozen=True)
@@ -132,21 +134,49 @@ def _set_to_floats(tree: Tree) -> set[str]:
     return {name.value for name, value in pairs if isinstance(name, cst.Name) and isinstance(value, cst.Float)}
 
 
-def keep_metrics_on_device(tree: Tree, step_lines: set[int]) -> None:
+def _reads_until(tree: Tree, loop: Any, name: str) -> int:
+    """Before a loop and in it. A list that is passed on before may be read in the loop under another name."""
+    names, assigned = find(tree.module, m.Name()), {each.target for each in find(tree.module, m.AssignTarget())}
+    assigned |= {part.value for each in assigned for part in getattr(each, "elements", ())}
+    until = names[: names.index(find(loop, m.Name())[-1]) + 1]
+    return sum(each.value == name and each not in assigned for each in until)
+
+
+def _with_numbers_after(tree: Tree, loop: Any, new_loop: Any, kinds: Mapping[str, str]) -> list[Any]:
+    """A list gets its numbers also after a ``return`` or an interrupt, since it is then still plotted."""
+    ends: list[Any] = [
+        cst.parse_statement((_LIST_END if kind == "list" else "{0} = {1}({0})").format(name, kind))
+        for name, kind in kinds.items()
+    ]
+    if "list" not in kinds.values():
+        return [new_loop, *ends]
+    body = tree.inherit(cst.IndentedBlock([tree.inherit(new_loop.with_changes(leading_lines=()), loop)]), loop)
+    return [cst.Try(body, finalbody=cst.Finally(cst.IndentedBlock(ends)), leading_lines=new_loop.leading_lines)]
+
+
+def keep_metrics_on_device(tree: Tree, step_lines: set[int], read_elsewhere: set[str]) -> None:
     """``total += loss.item()`` sums in float64 on the device, and becomes a number where it is read."""
     fractional = _set_to_floats(tree)
+    losses = {code_of(each.func.value) for each in find(tree.module, m.Call(m.Attribute(attr=m.Name("backward"))))}
     loops = [node for node in find(tree.module, m.For() | m.While()) if tree.covers(node, step_lines)]
     if not loops:
         return
     loop: Any = loops[-1]
     statements = list(find(loop.body, m.AugAssign() | m.Expr()))
     kinds: dict[str, str] = {}
+    known: set[str] = set()
     for statement in statements:
         if name := _sum_into(statement):
             counts = m.matches(statement.value, _COUNT)
             kinds[name] = "int" if counts and name not in fractional and kinds.get(name) != "float" else "float"
-        elif (name := _append_to(statement)) and len(find(loop.body, m.Name(name))) == 1:
+            source = code_of(find(statement.value, _ITEM)[0].func.value)
+            if name in fractional or source in losses or _FRACTION.search(code_of(statement.value)):
+                known.add(name)
+        elif (name := _append_to(statement)) and _reads_until(tree, loop, name) == 1:
             kinds[name] = "list"
+    # A sum of unknown tensors may be a count, which has to print as one.
+    kinds = {name: kind for name, kind in kinds.items() if kind != "float" or name in known}
+    kinds = {name: kind for name, kind in kinds.items() if name not in read_elsewhere}
     # A name in any of these places is no reading of the variable.
     places = [node.target for node in find(loop.body, m.AugAssign() | m.AssignTarget())]
     places += [
@@ -171,14 +201,7 @@ def keep_metrics_on_device(tree: Tree, step_lines: set[int]) -> None:
         ):
             return _without_item(node, {"int": "", "float": ".detach().double()", "list": ".detach()"}[kind])
         if original is loop:
-            ends = {"list": "{0}[:] = [each.item() if torch.is_tensor(each) else each for each in {0}]"}
-            return [
-                node,
-                *(
-                    cst.parse_statement(ends.get(kind, "{0} = {1}({0})").format(name, kind))
-                    for name, kind in kinds.items()
-                ),
-            ]
+            return _with_numbers_after(tree, loop, node, kinds)
         return node
 
     tree.change(change)

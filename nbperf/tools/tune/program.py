@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from nbperf.observe.usercode import is_notebook_file
+from nbperf.observe.discovery import Discovery
+from nbperf.observe.usercode import globals_in, is_notebook_file, nested_code
 from nbperf.observe.workload import Workload
 from nbperf.tools.tune import edits, syntax
 from nbperf.tools.tune.collect import Site
@@ -116,6 +117,15 @@ class Program:
         batch = [name for name in read if type(namespace.get(name)) is torch.Tensor and not has_loop]
         return {*bound, *(name for name in batch if not namespace[name].requires_grad)}
 
+    def _read_by_helpers(self, site: Site) -> set[str]:
+        """The globals that other functions than the step's own may read, such as one that plots the losses."""
+        codes = [each.__code__ for each in Discovery(self._workload).functions.values()]
+        defined = (
+            each for statement in self._workload.statements if statement.code for each in nested_code(statement.code)
+        )
+        codes += (each for each in defined if each.co_name[0] != "<")
+        return {name for code in codes if code is not site.code for name in globals_in(code)} - {*site.code.co_varnames}
+
     def _assignments(self) -> Iterator[tuple[str, str, set[str]]]:
         """Each earlier top-level ``name = call(...)``, latest first: the name, its source and the names in it."""
         for cell in (self.head, *self._workload.earlier()):
@@ -166,7 +176,7 @@ class Program:
             if draft.unblock_copies:
                 edits.unblock_copies(tree, self.site.calls)
             if draft.metrics_on_device:
-                edits.keep_metrics_on_device(tree, self.site.calls)
+                edits.keep_metrics_on_device(tree, self.site.calls, self._read_by_helpers(self.site))
             if draft.step != StepPlan():
                 definitions = StepRewriter(tree, self.site, self._variables(tree, self.site), fresh).rewrite(draft.step)
         function = self._function.text if self._function and tree.text() != self._function.text else ""
