@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ def collate_with(samples: list[Any], more: dict[Any, Callable[..., Any]]) -> Any
 
 #: Where ``SystemRandom``, ``secrets`` and so NumPy's unseeded generators get their bytes.
 SYSTEM_RANDOMNESS = (random, "_urandom")
+_ARRAY_PARTS = ("_pa_array", "_ndarray", "_data", "_mask", "_sparse_values", "_left", "_right")
 #: Their ``fetch`` loads one batch, in a worker too.
 FETCHERS = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
 
@@ -36,8 +38,13 @@ def makes_its_own_iterator(loader: DataLoader[Any]) -> bool:
     return type(loader)._get_iterator is not DataLoader._get_iterator
 
 
+def live_workers(loader: DataLoader[Any]) -> Any:
+    """The iterator that has its persistent workers, or ``None``."""
+    return vars(loader).get("_iterator")
+
+
 def has_live_workers(loader: DataLoader[Any]) -> bool:
-    return vars(loader).get("_iterator") is not None
+    return live_workers(loader) is not None
 
 
 def start_idle_workers(loader: DataLoader[Any], generator: torch.Generator) -> None:
@@ -56,7 +63,7 @@ def draw_base_seed(generator: torch.Generator | None) -> int:
 
 def stop_workers(loader: DataLoader[Any], *, at_once: bool = False) -> None:
     """``at_once`` is for workers that may hang. torch's take a ``terminate`` from their parent as a clean end."""
-    iterator: Any = vars(loader).get("_iterator")
+    iterator = live_workers(loader)
     if iterator is not None:
         vars(loader)["_iterator"] = None
         if at_once and hasattr(iterator, "_pin_memory_thread"):  # It would wait for the rest of a batch for ever.
@@ -68,9 +75,15 @@ def stop_workers(loader: DataLoader[Any], *, at_once: bool = False) -> None:
         iterator._shutdown_workers()
 
 
+def is_pandas_array(obj: object) -> bool:
+    return issubclass(type(obj), getattr(sys.modules.get("pandas.core.arrays.base"), "ExtensionArray", ()))
+
+
 def frame_parts(frame: Any) -> Iterator[Any]:
-    """The labels and arrays that hold a data frame's or a series' values now. Rows come last in each array."""
-    yield from frame._mgr.axes
+    """What holds the values of a data frame, a series or one of pandas' arrays now. Rows come last in each array."""
+    if is_pandas_array(frame):
+        yield from (getattr(frame, name) for name in _ARRAY_PARTS if hasattr(frame, name))
+        return
+    yield from (*frame._mgr.axes, frame._attrs)
     for block in frame._mgr.blocks:
-        values = block.values
-        yield getattr(values, "_pa_array", getattr(values, "_ndarray", values))
+        yield from frame_parts(block.values) if is_pandas_array(block.values) else [block.values]

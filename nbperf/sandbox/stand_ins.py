@@ -17,6 +17,7 @@ import re
 import sys
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -153,7 +154,7 @@ def _name(kind: type) -> str:
 @functools.lru_cache(maxsize=1024)
 def _is_iterator(kind: Any) -> bool:
     """One whose position is not in attributes that a snapshot can put back."""
-    if not hasattr(kind, "__next__") or issubclass(kind, (io.IOBase, Rewinding, Refusing)):
+    if not hasattr(kind, "__next__") or issubclass(kind, (io.IOBase, Rewinding, Refusing, *weakref.ProxyTypes)):
         return False
     return not _STATEFUL.match(_name(kind)) and (reach.has_native_state(kind) or not reach.is_open_class(kind))
 

@@ -33,7 +33,7 @@ _ROOTS = (0.5, -0.5)
 _PRODUCT = re.compile(r"(Addm|Bm|Baddbm|M)m|Conv\w+|Linear|Matmul|Einsum")
 #: Whatever these are given, their result is in range.
 _RENEWING = re.compile(rf"{_PRODUCT.pattern}|Div|Exp|Sigmoid|Tanh|\w*(Softmax|Norm)\w*|Softplus")
-_PASSING = re.compile(r"Clamp\w*|Clip|Relu|Abs|Maximum|Add|ToCopy|View")
+_PASSING = re.compile(r"Clamp\w*|Clip|Relu|Maximum|Add|ToCopy|View")
 
 
 def reason(functions: Iterable[str]) -> str:

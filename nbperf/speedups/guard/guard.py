@@ -91,6 +91,10 @@ def _classes(objects: list[object]) -> list[type]:
     return list(map(type, objects))
 
 
+def _sizes(tables: list[dict[str, Any]]) -> list[int]:
+    return list(map(len, tables))
+
+
 def _keys(tables: list[Iterable[object]]) -> list[object]:
     return list(map(hash, itertools.chain.from_iterable(tables)))
 
@@ -184,11 +188,12 @@ class Guard:
         self.large: list[tuple[str, Any]] = []
         #: Something that the code reads, and whose changes cannot be seen.
         self.blind_spot = ""
-        self._saved, self._items, self._bytes = SavedValues(), 0, 0
+        self._saved, self._items, self.copied_bytes = SavedValues(), 0, 0
         self._seen: dict[int, tuple[object, bool, str]] = {}
         self._watched_items: set[tuple[int, object]] = set()
         self._groups: set[int] = set()
         self._instances: list[object] = []
+        self._instance_dicts: list[dict[str, Any]] = []
         self._ordered: list[Iterable[object]] = []
         self._queue = collections.deque((path, obj, True) for path, obj in roots)
         if self._trace is not None:
@@ -202,6 +207,7 @@ class Guard:
             self._queue.append(((subject if isinstance(subject, type) else type(subject)).__name__, subject, True))
         self._drain()
         self._saved.add_read(functools.partial(_classes, self._instances), "the class of an object")
+        self._saved.add_read(functools.partial(_sizes, self._instance_dicts), "the attributes of an object")
         self._saved.add_read(functools.partial(_keys, self._ordered), "the order of a dict or of some layers")
         self._saved.add_read(torch.get_default_dtype, "the default dtype")
 
@@ -305,21 +311,23 @@ class Guard:
                 return None if again else self._saved.add_tensor(array, path)
         elif array.dtype.hasobject:
             self._queue.append((path, tuple(array.ravel()), read))  # It also keeps their addresses from being reused.
-        if self._bytes + array.nbytes > self._limits.host_bytes:
+        if isinstance(array, np.ma.MaskedArray):
+            self._some(vars(array), ["_mask"], f"{path}.")
+        if self.copied_bytes + array.nbytes > self._limits.host_bytes:
             return self._cannot_check(path, "which is too large to check", read)
         if array.nbytes > self._limits.large_bytes and not getattr(array.dtype, "hasobject", False):
-            self._bytes += array.nbytes * read
+            self.copied_bytes += array.nbytes * read
             self.large += [(path, array)] * read
         elif read or isinstance(array, torch.Tensor):
-            self._bytes += array.nbytes
+            self.copied_bytes += array.nbytes
             self._saved.add_check(SavedArray(array).holds, path)
         return None
 
     def _visit_frame(self, path: str, frame: Any, read: bool) -> None:
         parts = list(loading.frame_parts(frame))
         self._saved.add_check(lambda: list(map(id, loading.frame_parts(frame))) == list(map(id, parts)), path)
-        for part in parts[frame.ndim :]:
-            if _package(type(part)) != "pyarrow":  # Its arrays never change.
+        for part in parts:
+            if _package(type(part)) not in ("pyarrow", "pandas"):  # Its arrays and an index never change.
                 self._queue.append((path, part.T if isinstance(part, np.ndarray) else part, read))
 
     def _visit_code(self, code: types.CodeType, names: dict[str, Any], words: set[str], own: set[str]) -> None:
@@ -408,8 +416,10 @@ class Guard:
         is_torchs = issubclass(kind, (nn.Module, torch.optim.Optimizer))
         if not (read or is_torchs or _package(kind) == "torch" or (not self._exact and reach.is_open(obj))):
             return None
-        if reach.is_frame(obj) and not self._limits.device:
+        if (reach.is_frame(obj) or loading.is_pandas_array(obj)) and not self._limits.device:
             return self._visit_frame(path, obj, read)
+        if _package(kind) == "pandas":  # Such as what `groupby` gives.
+            self._queue.extend((path, each, read) for each in (own or {}).values() if reach.is_frame(each))
         if reason := why_opaque(obj):
             self.iterators += [f"`{path}`"] * (read and hasattr(kind, "__next__"))
             return self._cannot_check(path, reason, read)
@@ -440,6 +450,7 @@ class Guard:
         if issubclass(kind, nn.Module) and not by_any_name and self._has_not_run(obj):
             users_own = True  # Such as a metric, which the loop updates between the calls.
         if users_own and not by_any_name:
+            self._instance_dicts += [own] * (self._trace is None)  # Its code may read one that is yet to be set.
             return self._some(own, (name for name in self._words if name in own or hasattr(kind, name)), f"{path}.")
         all_read = read and ((by_any_name and not is_torchs) or (self._trace is None and not users_own))
         return self._whole(f"{path}.", own, lambda name: all_read or name in self._words, again)

@@ -92,7 +92,7 @@ class SavedValues:
         if not isinstance(container, set):
             # `==` would take a tensor for another of the same value.
             for key, value in list(container.items() if isinstance(container, dict) else enumerate(container)):
-                if not is_plain(value) and not (isinstance(value, (dict, set)) and not value):
+                if not is_plain(value) and not (issubclass(type(value), (dict, set)) and not value):
                     self.add_item(container, key, item_name(key))
 
     def add_read(self, read: Callable[[], object], name: str) -> None:
