@@ -51,6 +51,11 @@ def running_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+def on_gradient(tensor: torch.Tensor, function: Callable[..., None], *first: Any) -> None:
+    """Call it with these arguments and the gradient. Saving the tensor meanwhile brings no warning of a lost hook."""
+    tensor.register_hook(torch.utils.hooks.unserializable_hook(functools.partial(function, *first)))
+
+
 def kind_of(node: Any) -> str:
     """An autograd node's name without its ending, such as ``LogSoftmax``."""
     return str(node.name().partition("Backward")[0])

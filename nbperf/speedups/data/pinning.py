@@ -1,14 +1,15 @@
-"""Pinned memory for batches, from which the user's own ``.to(device)`` is several times as fast."""
+"""The host's memory for batches. From pinned memory, the user's own ``.to(device)`` is several times as fast."""
 
 from __future__ import annotations
 
 import itertools
 import weakref
+from typing import Any
 
 import numpy as np
 import torch
 
-from nbperf._compat import cuda
+from nbperf._compat import autograd, cuda
 
 #: It is scarce, so a loop that keeps its batches gets no more of it than this.
 _MOST_BYTES = 2**29
@@ -35,6 +36,14 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     if not is_plain or tensor.requires_grad or not _is_worth_it(tensor.nbytes):
         return tensor.cpu()
     return _counted(torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor))
+
+
+def leave_shared_memory(batch: Any) -> Any:
+    """A worker sends its tensors there, where each that the loop keeps would hold a file open."""
+    for each in autograd.tensors_in(batch):
+        if each.is_cpu and each.layout == torch.strided and not each.is_nested and each.is_shared():
+            each.data = each.detach().clone()
+    return batch
 
 
 def _suits_numpy(column: torch.Tensor) -> bool:

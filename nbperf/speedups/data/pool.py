@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from nbperf._compat import autograd, cuda, loading
+from nbperf._compat import cuda, loading
 from nbperf._compat.interrupts import deferred
 from nbperf.speedups.data.fetch import Fetcher, Loaded
+from nbperf.speedups.data.pinning import leave_shared_memory
 
 Request = tuple[Sequence[int], bool]
 
@@ -105,9 +106,8 @@ class Pool:
         except RuntimeError as error:
             self._hangs = "timed out" in str(error)
             raise
-        for each in autograd.tensors_in(loaded.batch) if self._is_added else ():
-            if each.is_cpu and each.layout == torch.strided and each.is_shared():
-                each.data = each.detach().clone()  # In shared memory, each that the loop keeps would hold a file open.
+        if self._is_added:
+            leave_shared_memory(loaded.batch)
         return loaded
 
     def close(self) -> None:

@@ -177,6 +177,10 @@ class SampleGuard:
             pending += (reach.attributes(each) or {}).values()
         return False
 
+    @property
+    def copied_bytes(self) -> int:
+        return self._guard.copied_bytes
+
     def holds(self) -> bool:
         """Apart from large arrays."""
         return self._guard.holds()

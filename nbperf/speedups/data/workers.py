@@ -2,16 +2,56 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
+import inspect
+import re
+import textwrap
+import weakref
+from collections.abc import Iterator
+from types import CodeType
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
 from nbperf.errors import NbperfError
+from nbperf.speedups.data.pinning import leave_shared_memory
 from nbperf.speedups.guard.guard import Guard, Limits
 
 #: Checking more than this in each epoch would take longer than starting workers does.
 _LIMITS = Limits(items=500_000, host_bytes=2**28)
+_FILLING = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "remove", "discard", "pop"}
+#: A lambda's source is its whole statement, and a special method such as ``__setstate__`` is there for other callers.
+_NOT_LOADING = re.compile(r"<|__(?!getitem|call)")
 Loader = TypeVar("Loader", bound=DataLoader[Any])
+
+
+def _written_by(code: CodeType) -> Iterator[str]:
+    """The globals, and the parts of ``self``, that any line of a function changes."""
+    nodes: list[ast.AST] = []
+    if not _NOT_LOADING.match(code.co_name):
+        with contextlib.suppress(OSError, SyntaxError):
+            nodes += ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code))))
+    own = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+    own |= {each.arg for each in nodes if isinstance(each, ast.arg)} - {"self"}
+    for node in nodes:
+        match node:
+            case ast.Global(names) | ast.Nonlocal(names):
+                yield from names
+                continue
+            case ast.Attribute(ctx=ast.Store()):
+                changed: ast.expr = node
+            case ast.Subscript(value, ctx=ast.Store()):
+                changed = value
+            case ast.Expr(ast.Call(ast.Attribute(value, name))) if name in _FILLING:
+                changed = value
+            case _:
+                continue
+        root = changed
+        while isinstance(root, (ast.Attribute, ast.Subscript)):
+            root = root.value
+        if isinstance(root, ast.Name) and root.id not in own:
+            yield ast.unparse(changed)
 
 
 class DatasetGuard:
@@ -24,8 +64,15 @@ class DatasetGuard:
         """To be asked just after the first batch was loaded in this process."""
         if generator := next(iter(self._guard.own_generators), ""):
             return f"each worker would get a copy of {generator}, and repeat the others' draws"
-        changed = self._guard.change() or next(iter(self._guard.iterators), "")
-        return changed and f"loading a sample changes {changed}, which a worker would do only to its own copy"
+        if changed := self._guard.change() or next(iter(self._guard.iterators), ""):
+            return f"loading a sample changes {changed}, which a worker would do only to its own copy"
+        written = next((name for code in self._guard.codes for name in _written_by(code)), "")
+        return written and f"loading a sample may change `{written}`, which a worker would do only to its own copy"
+
+    def why_no_workers_later(self) -> str:
+        """To be asked later in the same pass."""
+        changed = self._guard.change()
+        return changed and f"{changed} changes within a pass, and workers would not see that"
 
     def why_no_lasting_workers(self) -> str:
         if changed := self._guard.change():
@@ -34,18 +81,50 @@ class DatasetGuard:
         return blind and f"the data set reads {blind}, and workers that stay alive would not see it change"
 
 
+class _Pass:
+    """torch has one iterator for all passes, which does not show whether a loop still holds it."""
+
+    def __init__(self, batches: Any) -> None:
+        self._batches, self.is_over = batches, False
+
+    def __iter__(self) -> _Pass:
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_batches"), name)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __next__(self) -> Any:
+        if self.is_over:  # The iterator may be another pass's by now.
+            raise StopIteration
+        try:
+            return leave_shared_memory(next(self._batches))
+        except StopIteration:
+            self.is_over = True
+            raise
+
+
 class LastingLoader(DataLoader[Any]):
     """The class that ``keep_workers`` gives a loader."""
+
+    #: The data set as the workers have it.
+    _guard: DatasetGuard | None = None
+    _last_pass: weakref.ref[_Pass] | None = None
 
     def __iter__(self) -> Any:
         if not (self.persistent_workers and self.num_workers):
             return super().__iter__()
-        guard = getattr(self._iterator, "dataset_guard", None)
-        if guard is None or guard.why_no_lasting_workers():
-            guard, self._iterator = DatasetGuard(self), None
-        iterator: Any = super().__iter__()
-        iterator.dataset_guard = guard
-        return iterator
+        earlier = self._last_pass() if self._last_pass else None
+        is_taken = earlier is not None and not earlier.is_over
+        if self._guard is None or is_taken or self._guard.why_no_lasting_workers():
+            self._guard, self._iterator = DatasetGuard(self), None
+        self._last_pass = weakref.ref(one := _Pass(super().__iter__()))
+        return one
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_guard": None, "_last_pass": None, "_iterator": None}
 
 
 def keep_workers(loader: Loader) -> Loader:

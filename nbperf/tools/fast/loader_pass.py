@@ -24,6 +24,7 @@ from nbperf.observe import loaders
 from nbperf.speedups.data.draws import just_seeded
 from nbperf.speedups.data.fetch import Loaded
 from nbperf.speedups.data.pool import Pool
+from nbperf.tools.fast import idle_workers
 from nbperf.tools.fast.batch_source import CACHE, RECEIVING_S, WORKERS, BatchSource, Unfinished
 from nbperf.tools.fast.ledger import LOADERS, Ledger
 
@@ -53,12 +54,16 @@ def may_evaluate(loader: DataLoader[Any]) -> bool:
 class LoaderPass:
     """Once its source is off, as after the cell, it loads as the loader itself would."""
 
-    def __init__(self, loader: DataLoader[Any], source: BatchSource, ledger: Ledger, seeded: bool, number: int) -> None:
+    def __init__(self, loader: DataLoader[Any], source: BatchSource, ledger: Ledger, number: int) -> None:
         began, spent = clock(), ledger.spent_s
         self._loader, self._source, self._ledger, self._exact = loader, source, ledger, source.exact
         self._batches = _start(loader.batch_sampler)
         self._generator = torch.Generator().set_state((loader.generator or torch.default_generator).get_state())
+        seeded = not loading.has_live_workers(loader)  # Persistent workers are seeded only once.
         seed = loading.draw_base_seed(loader.generator if seeded else self._generator)
+        if seeded and source.guard is not None and idle_workers.keeps_its_dataset(loader):
+            with ledger.spending():
+                idle_workers.start(loader, source.guard, seed)
         if loader.num_workers and seeded:  # torch starts the sampler again once it has started workers.
             self._batches = _start(loader.batch_sampler)
         # Two loaders with one seed have one order, but without workers of their own not the same augmentation.

@@ -16,11 +16,10 @@ from torch.utils.data import DataLoader
 
 from nbperf._compat import loading
 from nbperf._compat.dynamo import untraced
-from nbperf._compat.interrupts import deferred
 from nbperf._compat.patching import Patches
 from nbperf.observe import loaders
-from nbperf.speedups.data.sample_guard import SampleGuard
-from nbperf.tools.fast.batch_source import BatchSource, innermost
+from nbperf.tools.fast import idle_workers
+from nbperf.tools.fast.batch_source import CACHE, BatchSource, innermost
 from nbperf.tools.fast.ledger import LOADERS, Ledger
 from nbperf.tools.fast.loader_pass import LoaderPass, may_evaluate
 
@@ -65,8 +64,6 @@ class LoaderDoor:
         #: The data sets that were let go, while they live. One that comes back stays.
         self._dropped: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
-        #: Persistent workers have the data set as it was when they began. They stay idle while this guard holds.
-        self._idle: weakref.WeakKeyDictionary[DataLoader[Any], weakref.ref[SampleGuard]] = weakref.WeakKeyDictionary()
 
     def install(self, patches: Patches) -> None:
         def standing_in(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,32 +71,20 @@ class LoaderDoor:
             @untraced
             def iterate(loader: DataLoader[Any]) -> Any:
                 source = self._source(loader) if self._is_open() else None
-                number, has_workers = next(self._numbers), loading.has_live_workers(loader)
-                if source is None or (has_workers and not self._can_stand_in(loader, source)):
-                    self._idle.pop(loader, None)
+                if source is None:
+                    idle_workers.stop_standing_in(loader)
                     return original(loader)
-                if loader.persistent_workers and not has_workers:
-                    self._start_idle_workers(loader, source, number)
-                return LoaderPass(loader, source, self._ledger, not has_workers, number)
+                return LoaderPass(loader, source, self._ledger, next(self._numbers))
 
             return iterate
 
         if loading.iterates_as_written():
             patches.wrap(DataLoader, "__iter__", standing_in)
 
-    def _start_idle_workers(self, loader: DataLoader[Any], source: BatchSource, number: int) -> None:
-        assert source.guard is not None
-        with self._ledger.spending(), deferred():
-            loading.start_idle_workers(loader, torch.Generator().manual_seed(hash((torch.initial_seed(), number))))
-        self._idle[loader] = weakref.ref(source.guard)
-
-    def _can_stand_in(self, loader: DataLoader[Any], source: BatchSource) -> bool:
-        return source.guard is not None and source.guard is self._idle[loader]()
-
     def _source(self, loader: DataLoader[Any]) -> BatchSource | None:
         """The one that is to serve this pass, if any is."""
         exact = self._exact or _is_meant_to_repeat(loader)
-        if not _fits(loader, exact) or (loading.has_live_workers(loader) and loader not in self._idle):
+        if not _fits(loader, exact):
             return None
         key = id(loader.dataset), id(loader.collate_fn), exact
         if (known := self._sources.pop(key, None)) is None:
@@ -119,7 +104,10 @@ class LoaderDoor:
         began = clock()
         source.check(None)
         self._ledger.saved_s[LOADERS] -= clock() - began
-        needs_guard = loader.persistent_workers or (loader.num_workers and not source.slices)
+        if not idle_workers.can_stand_in(loader, source.guard):
+            self._ledger.decline(CACHE, source.name, "its persistent workers have their own copy of the data set")
+            return None
+        needs_guard = idle_workers.keeps_its_dataset(loader) or (loader.num_workers and not source.slices)
         if source.off:
             source.release()
         elif needs_guard and source.guard is None and source.may_retry:
@@ -136,6 +124,8 @@ class LoaderDoor:
 
     def _close(self, source: BatchSource) -> None:
         source.off = True
+        for loader in list(source.passes):
+            idle_workers.hold_little(loader)
         if source.is_taken:
             source.owner().take_over_workers()
         source.release()

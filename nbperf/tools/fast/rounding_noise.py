@@ -7,12 +7,11 @@ nothing to do with.
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 
-from nbperf._compat import modes
+from nbperf._compat import autograd, modes
 from nbperf.measure import distance
 from nbperf.speedups.calls import Call, Result
 from nbperf.speedups.graphs.module_audit import Audited
@@ -76,4 +75,4 @@ class RoundingNoise:
             for output, as_written in zip(outputs, expected, strict=False):
                 if (found := distance.sample(output)).shape == as_written.shape:
                     error = (found - as_written).nan_to_num(0, 0, 0)
-                    output.register_hook(functools.partial(_note, self._shares, error, self._shared.backward_roots))
+                    autograd.on_gradient(output, _note, self._shares, error, self._shared.backward_roots)

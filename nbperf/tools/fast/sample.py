@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import weakref
 from typing import Any
@@ -34,7 +33,7 @@ class Use:
         """One that is a clone."""
         node: Any = output.grad_fn
         node.metadata[id(self)] = True
-        output.register_hook(self._note)
+        autograd.on_gradient(output, self._note)
 
     def _is_output(self, node: Any) -> bool:
         return autograd.kind_of(node) == "Clone" and id(self) in node.metadata
@@ -68,7 +67,7 @@ class Sample:
             if each.requires_grad:
                 if self._may_round:
                     self.use.follow(each)
-                each.register_hook(functools.partial(_note, self.gradients, index))
+                autograd.on_gradient(each, _note, self.gradients, index)
         return result.on(outputs) if any(self.live) else value
 
     def is_complete(self, calls: int) -> bool:

@@ -33,6 +33,8 @@ from nbperf.speedups.data.workers import DatasetGuard
 #: The user's own frames, outermost first, each with its line.
 Stack = list[tuple[FrameType, int]]
 _MOST_STACKS = 64
+#: So many of a loader's passes are checked for changes to its data set. The first may only take a look.
+_CHECKED_PASSES = 2
 
 
 @dataclass
@@ -51,6 +53,13 @@ class Site:
         """Whether a line here calls other code, which runs both the forward and the backward pass."""
         lines = (linecache.getline(self.code.co_filename, line) for line in self.calls & self.backwards)
         return any("backward" not in line for line in lines)
+
+
+@dataclass
+class _CheckedPass:
+    loader: int
+    guard: DatasetGuard
+    fetches: int = 0
 
 
 def _stack() -> Stack:
@@ -78,7 +87,9 @@ class CellProfile(Observer):
         self.built: dict[int, tuple[str, int]] = {}
         #: For each loader, by its id, why workers would change its data.
         self.no_workers: dict[int, str] = {}
-        self._unchecked: tuple[int, DatasetGuard] | None = None
+        self._passes: collections.Counter[int] = collections.Counter()
+        #: By the id of a pass's iterator.
+        self._checked: dict[int, _CheckedPass] = {}
         #: For each model that has been trained, by its id: whether 16 bits would round a probability to 1.
         self.saturates: dict[int, bool] = {}
         self.takes_fused = True
@@ -115,6 +126,7 @@ class CellProfile(Observer):
         began = time.perf_counter()
         machine.synchronize()
         self.drain_s = time.perf_counter() - began
+        self._checked.clear()
 
     @contextlib.contextmanager
     def _own_work(self) -> Iterator[None]:
@@ -147,8 +159,6 @@ class CellProfile(Observer):
             self.scales |= subject.is_enabled()
         elif isinstance(subject, DataLoader) and not any(subject is each for each in self.loaders):
             self.loaders.append(subject)
-            with self._own_work():
-                self._unchecked = id(subject), DatasetGuard(subject)
         elif isinstance(subject, autograd.LoaderIterator):
             self._fetches += 1
             self._before_fetch = _host_random_state() if self._fetches == 2 else None  # The first one shuffles.
@@ -158,10 +168,9 @@ class CellProfile(Observer):
 
     def leave(self, activity: str, subject: Any, result: Any) -> None:
         self.seconds[activity] += time.perf_counter() - self._began.pop()
-        if isinstance(subject, autograd.LoaderIterator) and self._unchecked is not None:
-            (loader, guard), self._unchecked = self._unchecked, None
+        if isinstance(subject, (DataLoader, autograd.LoaderIterator)):
             with self._own_work():
-                self.no_workers[loader] = guard.why_no_workers()
+                self._check_dataset(subject, result)
         if activity is watch.CALL and torch.is_grad_enabled():
             model = id(self.watcher.discovery.model_of(subject)[0])
             if model in self.models and model not in self.saturates:
@@ -172,6 +181,19 @@ class CellProfile(Observer):
         elif activity is watch.UPDATE and self.watcher.steps.count < 2:
             weights = (weight for group in getattr(subject, "param_groups", ()) for weight in group["params"])
             self.sparse |= any(weight.grad is not None and weight.grad.is_sparse for weight in weights)
+
+    def _check_dataset(self, subject: Any, result: Any) -> None:
+        """After a pass has begun, and after its first, second, fourth batch and so on."""
+        if isinstance(subject, DataLoader):
+            self._passes[id(subject)] += 1
+            self._checked.pop(id(result), None)
+            if self._passes[id(subject)] <= _CHECKED_PASSES:
+                self._checked[id(result)] = _CheckedPass(id(subject), DatasetGuard(subject))
+        elif (one := self._checked.get(id(subject))) and not self.no_workers.get(one.loader):
+            one.fetches += 1
+            if one.fetches.bit_count() == 1:
+                ask = one.guard.why_no_workers if one.fetches == 1 else one.guard.why_no_workers_later
+                self.no_workers[one.loader] = ask()
 
     def sites(self) -> list[Site]:
         """Each frame that holds the whole step, innermost first. The cell's statements count as one frame."""

@@ -17,6 +17,7 @@ CASES = {
     "a probability that the loop computes": ("self.head(h)", "torch.log(1 - out.sigmoid())", ""),
     "the mean of a fixed normal": ("self.head(h)", "torch.distributions.MultivariateNormal(out, torch.eye(4, device=device)).log_prob(y.to(device)) / 5", ""),
     "a noise schedule": ("self.head(h) * (1 - self.head.bias.detach().abs()).sqrt()", "out", ""),
+    "a logarithm of a distance": ("self.head(h)", "torch.log(1 + (y.to(device) - out).abs())", ""),
     "a root of a mean square": ("self.head(h)", "(out.square().mean() + 1).sqrt()", ""),
 }  # fmt: skip
 

@@ -5,6 +5,7 @@ import os
 import textwrap
 import threading
 import time
+import warnings
 from unittest import mock
 
 import pytest
@@ -68,6 +69,13 @@ def test_variables_that_exec_has_made_in_a_function_stay(twins):
         seen.extend(eval("sums"))
     """
     assert "CUDA graphs" in twins(before, "train()").names
+
+
+def test_saving_an_output_brings_no_warning(twins):
+    step = twins.step.replace("model(x.to(device))", "out := model(x.to(device))") + "pickle.dumps(out)\n"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "backward hook")
+        assert "CUDA graphs" in twins("", twins.loop(step=step), exact=False).names
 
 
 def test_what_was_declined_names_the_line_to_change(twins):

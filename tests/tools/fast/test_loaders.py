@@ -63,6 +63,8 @@ KEPT = {
     "a sampler without a length": ("class Some(torch.utils.data.Sampler):\n    def __iter__(self): return iter(range(60))\nloader = DataLoader(data, 8, sampler=Some())", "pass", "pass"),
     "a sampler whose length draws": ("class Some:\n    def __iter__(self): return iter(np.random.permutation(64).reshape(8, 8).tolist())\n    def __len__(self): return len(list(iter(self)))\nloader = DataLoader(data, batch_sampler=Some())", "pass", "pass"),
     "a sampler that changes the data set": ("class Some:\n    def __iter__(self):\n        data.scale = 1 + epoch // 3\n        return iter(np.arange(68).reshape(17, 4).tolist())\ndata.scale = 1\n" + item("return self.x[i] * self.scale") + "loader = DataLoader(data, batch_sampler=Some(), num_workers=2)", "pass", "pass"),
+    "a masked array": ("data.x = np.ma.array(data.x.numpy(), mask=False)\n" + item("return self.x[i].filled(0)"), "if epoch == 3: data.x[:30] = np.ma.masked", "pass"),
+    "an attribute that only the sampler sets": ("class Some:\n    def __iter__(self):\n        data.scale = 1 + epoch // 3\n        return iter(np.arange(68).reshape(17, 4).tolist())\n" + item("return self.x[i] * self.scale") + "loader = DataLoader(data, batch_sampler=Some(), num_workers=1)", "pass", "pass"),
     "the default dtype": (item("return torch.tensor(0.1)"), "torch.set_default_dtype(torch.float64 if epoch == 4 else torch.float32)", "pass"),
     "samples that get gradients late": ("", "data.x.requires_grad_(epoch == 5)", "print(batch[0].requires_grad)"),
     "the user's workers": (item("return self.x[i] * self.scale") + "loader = DataLoader(data, 8, True, num_workers=2)", "data.scale = 1 + epoch // 3", "data.scale = 1 + epoch // 3"),
@@ -348,6 +350,45 @@ def test_persistent_workers_keep_the_data_set_of_their_first_pass(twins, before,
     before += "loader = DataLoader(data, 8, num_workers=1, persistent_workers=True)"
     loop = cell(change) + "\ndel loader"
     assert twins.outcome("%%fast -q\n", before, loop)[0][3] == twins.outcome("", before, loop)[0][3]
+
+
+@pytest.mark.parametrize("change", ["pass", "data.x += 1"])
+def test_a_later_cell_stands_in_for_persistent_workers_while_their_data_set_is_current(twins, notebook, change):
+    before = "loader, first = DataLoader(data, 8, num_workers=1, persistent_workers=True), data.x.clone()"
+    twins.outcome("%%fast -q\n", before, "next(iter(loader))")
+    report = notebook.magic("fast", f"{change}\nfor _ in range(4): seen.append(torch.cat([x for x, _ in loader]))")
+    assert all(torch.equal(each, notebook["first"]) for each in notebook["seen"])
+    assert (CACHE in {each.name for each in report.applied}) == ("own copy" not in str(report)) == (change == "pass")
+    notebook.run("del loader")
+    assert not multiprocessing.active_children()
+
+
+def test_a_loader_that_keeps_its_workers_gets_no_idle_ones(twins):
+    before = "import multiprocessing, nbperf\nloader = nbperf.keep_workers(DataLoader(data, 8, num_workers=1))"
+    loop = cell("data.x += epoch == 3", "children = len(multiprocessing.active_children())")
+    expected = twins.outcome("", before, loop)[0][3]
+    twins.notebook.run("del loader")
+    assert twins.outcome("%%fast -q\n", before, loop)[0][3] == expected and not twins.notebook["children"]
+
+
+@pytest.mark.parametrize(
+    ("sample", "change"),
+    [
+        ("int(frame.n.iloc[i])", "frame.loc[:30, 'n'] = 5"),
+        ("len(texts[i])", "texts[:30] = 'abc'"),
+        ("groups.get_group(i).a.values.copy()", "frame.loc[:30, 'a'] = 7.0"),
+        ("frame.a.iloc[i] * frame.attrs['gain']", "frame.attrs['gain'] = 2"),
+    ],
+    ids=["a nullable column", "an array of texts", "groups", "attrs"],
+)
+def test_a_change_to_any_of_pandas_objects_is_seen(twins, sample, change):
+    pytest.importorskip("pandas")
+    before = (
+        "import pandas as pd\nframe = pd.DataFrame({'a': np.arange(68.0), 'k': range(68), 'n': pd.array([1] * 68)})\n"
+    )
+    before += "frame['c'], frame['t'], frame.attrs['gain'] = pd.Categorical(frame.k), pd.Timestamp(0, tz='UTC'), 1\n"
+    before += "groups, texts = frame.groupby('k'), pd.array(['a'] * 68)\n" + item(f"return torch.tensor({sample})")
+    assert CACHE in twins(before, cell(f"if epoch == 4: {change}")).names
 
 
 def test_a_data_set_that_is_shuffled_in_mid_pass_keeps_its_pairs(twins, monkeypatch):

@@ -591,6 +591,42 @@ def test_a_slow_dataset_gets_its_workers(tune, notebook, noise, built_here):
     assert notebook["loader"].num_workers >= 2 and len(notebook["loader"]) == 13
 
 
+@pytest.mark.parametrize(
+    ("sample", "after_step", "why"),
+    [
+        ("images[i] * min(1, step / 30)", "step += 1", "`step` changes within a pass"),
+        ("images[i] * gains[i % 4]", "gains *= 0.9", "`gains` changes within a pass"),
+        ("torch.tensor(archive['x'][i])", "pass", "changes `archive"),
+    ],
+    ids=["a global", "a table", "an open archive"],
+)
+def test_no_workers_for_a_data_set_that_changes_within_a_pass(tune, sample, after_step, why):
+    extra = "import numpy as np\nnp.savez('a', x=images); step, gains, archive = 0, torch.ones(4), np.load('a.npz')"
+    extra += SLOW.format(noise=0).replace("images[i] +", f"{sample} +")
+    status, reason = statuses(tune(f"{SHORT_LOOP}    {after_step}", moves.workers, extra=extra))["loader workers"]
+    assert status == "skipped" and why in reason
+
+
+@pytest.mark.parametrize(
+    ("loader", "is_sliced"),
+    [
+        ("DataLoader(Subset(TensorDataset(images, labels), range(81)), 8)", True),
+        ("DataLoader(Subset(TensorDataset(images, labels), torch.arange(81)), 8)", False),
+        ("DataLoader(TensorDataset(images, labels), 8, sampler=SubsetRandomSampler(torch.arange(81)))", False),
+    ],
+    ids=["numbers", "a subset's tensor", "a sampler's tensor"],
+)
+def test_indices_that_are_tensors_are_not_sliced_by(notebook, loader, is_sliced):
+    notebook.run(f"device = 'cpu'{SETUP}from torch.utils.data import Subset, SubsetRandomSampler\nloader = {loader}")
+    assert moves._has_int_indices(notebook["loader"]) == is_sliced
+
+
+def test_a_list_that_a_helper_reads_keeps_its_numbers(tune):
+    cell = f"{SHORT_LOOP}    shown.append(loss.item())\n    kept.append(loss.item())\n    if len(labels) < 0: plot()\n"
+    report = tune(cell, moves.metrics, extra="shown, kept = [], []\ndef plot(): print(shown)")
+    assert "shown.append(loss.item())" in report.code and "kept.append(loss.detach())" in report.code
+
+
 def test_more_workers_are_not_rejected_for_their_other_random_numbers(tune):
     extra = SLOW.format(noise=1) + "\nloader = DataLoader(Slow(), 8, shuffle=True, num_workers=1)"
     assert tune(SHORT_LOOP, moves.workers, extra=extra).moves == ("loader workers",)
