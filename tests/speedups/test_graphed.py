@@ -63,6 +63,17 @@ def cells(optimizer=ADAM, extra="", inside="", between="", call="step(x, y)"):
     return SETUP.format(optimizer=optimizer, extra=extra, inside=inside), LOOP.format(between=between, call=call)
 
 
+@pytest.mark.parametrize(
+    ("inside", "call"),
+    [("center.add_(0.1)", "step(x, y, center)"), ("scale.add_(0.1); loss = loss * center", "step(x, y, center[...])")],
+    ids=["changed as a global", "changed as an argument"],
+)
+def test_a_tensor_that_is_both_an_argument_and_a_global(both, inside, call):
+    setup, loop = cells(extra="center = torch.ones((), device=device)", inside=inside, call=call)
+    status = both(setup.replace(" * scale", " * (scale + 0)"), loop + "\nkept.append(center)")
+    assert "shares its memory" in status.reasons[0]
+
+
 def needs_gpu(device):
     if device != "cuda":
         pytest.skip("torch captures this on a GPU only")

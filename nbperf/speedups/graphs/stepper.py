@@ -106,6 +106,8 @@ class _Entry:
     strikes: int = 0
     suspicion: str = ""
     changed_inputs: Sequence[int] = ()
+    #: That of the step's other tensors, where it changes them or an input. A graph has its inputs apart from those.
+    changed_memory: set[int] = field(default_factory=set)
     reads_gradients: bool = True
     graph: Graph | None = None
     replays: int = 0
@@ -113,6 +115,13 @@ class _Entry:
 
     def now(self, gradients: list[Any]) -> object:
         return list(map(_training, self.modules)), [grad is None for grad in gradients]
+
+    def needs_shared_memory(self, leaves: Sequence[Any]) -> bool:
+        """Whether a change in place would reach an input under another name, or the other way round."""
+        memory = [autograd.memory_of(leaf) for leaf in leaves if is_input(leaf) and leaf.numel()]
+        return not self.changed_memory.isdisjoint(memory) or bool(
+            self.changed_inputs and len(set(memory)) < len(memory)
+        )
 
     def use(self, guard: Guard) -> None:
         self.guard, known = guard, {id(each) for each in (*self.modules, *self.weights)}
@@ -231,6 +240,9 @@ class Stepper:
             return self._eager(call) if self._resting else self._unknown(entry.key, call)
         if not entry.ready:
             return self._check(entry, call)
+        if entry.needs_shared_memory(call.leaves):
+            self._explain("an argument shares its memory with another tensor, and the step changes one of them")
+            return self._eager(call)
         if entry.graph is None:
             self._record(entry, call)
         graph = entry.graph
@@ -309,6 +321,8 @@ class Stepper:
             entry.ready = entry.audit is not None and not (flaw or problem)
             entry.audit = None if changed or problem or entry.ready else own
             entry.changed_inputs = [i for i, version in inputs.items() if autograd.version(call.leaves[i]) != version]
+            others = set(map(autograd.memory_of, entry.guard.tensors))
+            entry.changed_memory = others if entry.changed_inputs else others & own.written
             entry.reads_gradients = any(
                 grad.is_sparse or autograd.version(grad) != version or grad.data_ptr() in own.touched
                 for grad, version in gradients
