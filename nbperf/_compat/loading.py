@@ -47,6 +47,12 @@ def has_live_workers(loader: DataLoader[Any]) -> bool:
     return live_workers(loader) is not None
 
 
+def has_batches_left(loader: DataLoader[Any]) -> bool:
+    """Whether its persistent workers have been asked for one that has not been handed out."""
+    iterator = live_workers(loader)
+    return iterator is not None and iterator._rcvd_idx < iterator._send_idx
+
+
 def start_idle_workers(loader: DataLoader[Any], generator: torch.Generator) -> None:
     """A persistent loader's own, as its first pass would. They load nothing until ``iter`` is called."""
     with Patches() as patches:

@@ -2,56 +2,21 @@
 
 from __future__ import annotations
 
-import ast
-import contextlib
-import inspect
-import re
-import textwrap
 import weakref
-from collections.abc import Iterator
-from types import CodeType
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
+from nbperf._compat import loading
+from nbperf._compat.patching import Patches
 from nbperf.errors import NbperfError
 from nbperf.speedups.data.pinning import leave_shared_memory
+from nbperf.speedups.data.writes import first_written
 from nbperf.speedups.guard.guard import Guard, Limits
 
 #: Checking more than this in each epoch would take longer than starting workers does.
 _LIMITS = Limits(items=500_000, host_bytes=2**28)
-_FILLING = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "remove", "discard", "pop"}
-#: A lambda's source is its whole statement, and a special method such as ``__setstate__`` is there for other callers.
-_NOT_LOADING = re.compile(r"<|__(?!getitem|call)")
 Loader = TypeVar("Loader", bound=DataLoader[Any])
-
-
-def _written_by(code: CodeType) -> Iterator[str]:
-    """The globals, and the parts of ``self``, that any line of a function changes."""
-    nodes: list[ast.AST] = []
-    if not _NOT_LOADING.match(code.co_name):
-        with contextlib.suppress(OSError, SyntaxError):
-            nodes += ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code))))
-    own = {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
-    own |= {each.arg for each in nodes if isinstance(each, ast.arg)} - {"self"}
-    for node in nodes:
-        match node:
-            case ast.Global(names) | ast.Nonlocal(names):
-                yield from names
-                continue
-            case ast.Attribute(ctx=ast.Store()):
-                changed: ast.expr = node
-            case ast.Subscript(value, ctx=ast.Store()):
-                changed = value
-            case ast.Expr(ast.Call(ast.Attribute(value, name))) if name in _FILLING:
-                changed = value
-            case _:
-                continue
-        root = changed
-        while isinstance(root, (ast.Attribute, ast.Subscript)):
-            root = root.value
-        if isinstance(root, ast.Name) and root.id not in own:
-            yield ast.unparse(changed)
 
 
 class DatasetGuard:
@@ -66,7 +31,7 @@ class DatasetGuard:
             return f"each worker would get a copy of {generator}, and repeat the others' draws"
         if changed := self._guard.change() or next(iter(self._guard.iterators), ""):
             return f"loading a sample changes {changed}, which a worker would do only to its own copy"
-        written = next((name for code in self._guard.codes for name in _written_by(code)), "")
+        written = first_written(self._guard.codes)
         return written and f"loading a sample may change `{written}`, which a worker would do only to its own copy"
 
     def why_no_workers_later(self) -> str:
@@ -93,6 +58,9 @@ class _Pass:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_batches"), name)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Pass, (self._batches,)
+
     def __len__(self) -> int:
         return len(self._batches)
 
@@ -114,13 +82,17 @@ class LastingLoader(DataLoader[Any]):
     _last_pass: weakref.ref[_Pass] | None = None
 
     def __iter__(self) -> Any:
-        if not (self.persistent_workers and self.num_workers):
+        if not self.num_workers:
             return super().__iter__()
         earlier = self._last_pass() if self._last_pass else None
-        is_taken = earlier is not None and not earlier.is_over
+        is_taken = earlier is not None and not earlier.is_over and loading.has_batches_left(self)
+        if earlier is not None and not is_taken and loading.has_live_workers(self):
+            earlier.is_over = True
         if self._guard is None or is_taken or self._guard.why_no_lasting_workers():
             self._guard, self._iterator = DatasetGuard(self), None
-        self._last_pass = weakref.ref(one := _Pass(super().__iter__()))
+        with Patches() as patches:  # A loader that is built from this one's settings, as by Accelerate, has no guard.
+            patches.set(vars(self), "persistent_workers", True)
+            self._last_pass = weakref.ref(one := _Pass(super().__iter__()))
         return one
 
     def __getstate__(self) -> dict[str, Any]:
@@ -134,6 +106,6 @@ def keep_workers(loader: Loader) -> Loader:
     """
     if type(loader) not in (DataLoader, LastingLoader):
         raise NbperfError(f"nbperf.keep_workers takes torch's own DataLoader, not a {type(loader).__name__}.")
-    vars(loader)["persistent_workers"] = loader.num_workers > 0
+    vars(loader)["persistent_workers"] = False
     loader.__class__ = LastingLoader  # type: ignore[assignment]
     return loader

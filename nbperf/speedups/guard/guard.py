@@ -91,8 +91,16 @@ def _classes(objects: list[object]) -> list[type]:
     return list(map(type, objects))
 
 
-def _sizes(tables: list[dict[str, Any]]) -> list[int]:
-    return list(map(len, tables))
+def _gaining_none(tables: list[dict[str, Any]], names: set[str]) -> Callable[[], bool]:
+    """A check that none of these dicts has gained one of these keys."""
+    sizes, counts = list(map(len, tables)), [len(each.keys() & names) for each in tables]
+
+    def holds() -> bool:
+        if (now := list(map(len, tables))) != sizes and counts == [len(each.keys() & names) for each in tables]:
+            sizes[:] = now
+        return now == sizes
+
+    return holds
 
 
 def _keys(tables: list[Iterable[object]]) -> list[object]:
@@ -207,7 +215,8 @@ class Guard:
             self._queue.append(((subject if isinstance(subject, type) else type(subject)).__name__, subject, True))
         self._drain()
         self._saved.add_read(functools.partial(_classes, self._instances), "the class of an object")
-        self._saved.add_read(functools.partial(_sizes, self._instance_dicts), "the attributes of an object")
+        if self._instance_dicts:
+            self._saved.add_check(_gaining_none(self._instance_dicts, self._words), "the set of an object's attributes")
         self._saved.add_read(functools.partial(_keys, self._ordered), "the order of a dict or of some layers")
         self._saved.add_read(torch.get_default_dtype, "the default dtype")
 
@@ -312,7 +321,7 @@ class Guard:
         elif array.dtype.hasobject:
             self._queue.append((path, tuple(array.ravel()), read))  # It also keeps their addresses from being reused.
         if isinstance(array, np.ma.MaskedArray):
-            self._some(vars(array), ["_mask"], f"{path}.")
+            self._some(vars(array), ["_mask", "_fill_value"], f"{path}.")
         if self.copied_bytes + array.nbytes > self._limits.host_bytes:
             return self._cannot_check(path, "which is too large to check", read)
         if array.nbytes > self._limits.large_bytes and not getattr(array.dtype, "hasobject", False):
@@ -328,7 +337,8 @@ class Guard:
         self._saved.add_check(lambda: list(map(id, loading.frame_parts(frame))) == list(map(id, parts)), path)
         for part in parts:
             if _package(type(part)) not in ("pyarrow", "pandas"):  # Its arrays and an index never change.
-                self._queue.append((path, part.T if isinstance(part, np.ndarray) else part, read))
+                is_read = read and (type(part) is not dict or "attrs" in self._words)
+                self._queue.append((path, part.T if isinstance(part, np.ndarray) else part, is_read))
 
     def _visit_code(self, code: types.CodeType, names: dict[str, Any], words: set[str], own: set[str]) -> None:
         """``own`` are those of the words that are globals."""

@@ -93,6 +93,10 @@ class LoaderPass:
     def __iter__(self) -> LoaderPass:
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A later trial takes a copy, which starts over as one of torch's iterator does there."""
+        return iter, (self._loader,)
+
     def __len__(self) -> int:
         return len(self._loader)
 

@@ -136,7 +136,8 @@ def _set_to_floats(tree: Tree) -> set[str]:
 
 def _reads_until(tree: Tree, loop: Any, name: str) -> int:
     """Before a loop and in it. A list that is passed on before may be read in the loop under another name."""
-    names, assigned = find(tree.module, m.Name()), {each.target for each in find(tree.module, m.AssignTarget())}
+    names = find(tree.module, m.Name())
+    assigned = {each.target for each in find(tree.module, m.AssignTarget() | m.AnnAssign())}
     assigned |= {part.value for each in assigned for part in getattr(each, "elements", ())}
     until = names[: names.index(find(loop, m.Name())[-1]) + 1]
     return sum(each.value == name and each not in assigned for each in until)
@@ -158,7 +159,7 @@ def keep_metrics_on_device(tree: Tree, step_lines: set[int], read_elsewhere: set
     """``total += loss.item()`` sums in float64 on the device, and becomes a number where it is read."""
     fractional = _set_to_floats(tree)
     losses = {code_of(each.func.value) for each in find(tree.module, m.Call(m.Attribute(attr=m.Name("backward"))))}
-    loops = [node for node in find(tree.module, m.For() | m.While()) if tree.covers(node, step_lines)]
+    loops = tree.loops_around(step_lines)
     if not loops:
         return
     loop: Any = loops[-1]
@@ -178,10 +179,9 @@ def keep_metrics_on_device(tree: Tree, step_lines: set[int], read_elsewhere: set
     kinds = {name: kind for name, kind in kinds.items() if kind != "float" or name in known}
     kinds = {name: kind for name, kind in kinds.items() if name not in read_elsewhere}
     # A name in any of these places is no reading of the variable.
-    places = [node.target for node in find(loop.body, m.AugAssign() | m.AssignTarget())]
+    places = [node.target for node in find(loop, m.AugAssign() | m.AssignTarget())]
     places += [
-        getattr(node, "attr", None) or getattr(node, "keyword", None)
-        for node in find(loop.body, m.Attribute() | m.Arg())
+        getattr(node, "attr", None) or getattr(node, "keyword", None) for node in find(loop, m.Attribute() | m.Arg())
     ]
     written = {
         each
@@ -189,7 +189,7 @@ def keep_metrics_on_device(tree: Tree, step_lines: set[int], read_elsewhere: set
         if place
         for each in (find(place, m.Name()) if isinstance(place, cst.Tuple) else [place])
     }
-    inside = set(find(loop.body, m.Name()))
+    inside = {each for block in (loop.body, loop.orelse) if block for each in find(block, m.Name())}
 
     def change(original: Any, node: Any) -> Any:
         if original in inside and original not in written and kinds.get(node.value, "list") != "list":

@@ -113,7 +113,7 @@ class Program:
         read, bound = syntax.flow(tree.module.body)
         namespace = self._workload.namespace
         # A cell without a loop is given its batch by name.
-        has_loop = any(isinstance(node, (ast.For, ast.While)) for node in syntax.plain(tree.module.body).body)
+        has_loop = bool(tree.loops_around(site.calls))
         batch = [name for name in read if type(namespace.get(name)) is torch.Tensor and not has_loop]
         return {*bound, *(name for name in batch if not namespace[name].requires_grad)}
 

@@ -98,6 +98,10 @@ class Tree:
     def covers(self, node: cst.CSTNode, lines: Collection[int]) -> bool:
         return any(line in self._lines.get(node, ()) for line in lines)
 
+    def loops_around(self, lines: Collection[int]) -> list[Any]:
+        """Outer ones first."""
+        return [node for node in find(self.module, matchers.For() | matchers.While()) if self.covers(node, lines)]
+
     def inherit(self, node: Any, source: cst.CSTNode) -> Any:
         self._lines[node] = self._lines.get(source, range(0))
         return node

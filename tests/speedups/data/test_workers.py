@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import nbperf
+from nbperf.sandbox.stand_ins import Rewinding
 from nbperf.speedups.data.workers import DatasetGuard
 
 
@@ -40,6 +41,22 @@ def test_a_pass_that_is_over_stays_so(loader):
     assert not firsts(old) and len(firsts(new)) == 4
 
 
+def test_a_pass_that_has_given_its_last_batch_frees_the_workers(loader):
+    old = iter(loader)
+    assert len([next(old) for _ in range(4)]) == 4
+    workers, new = multiprocessing.active_children(), iter(loader)
+    assert multiprocessing.active_children() == workers and not firsts(old) and len(firsts(new)) == 4
+
+
+def test_a_loader_that_is_built_from_its_settings_keeps_no_workers(loader):
+    assert firsts(loader) and not loader.persistent_workers
+
+
+def test_a_trial_can_rewind_a_pass(loader):
+    next(held := iter(loader))
+    assert firsts(Rewinding(held, "held")) == [0, 2, 4, 6] and firsts(held) == [2, 4, 6]
+
+
 def test_kept_batches_hold_no_file_and_the_loader_can_be_copied(loader):
     assert not any(x.is_shared() for (x,) in loader)
     assert firsts(copy.deepcopy(loader)) == [0, 2, 4, 6]
@@ -53,7 +70,12 @@ def test_kept_batches_hold_no_file_and_the_loader_can_be_copied(loader):
         ("self.last = i", "self.last"),
         ("global count; count = 1", "count"),
         ("row = {}; row['a'] = 1; row.update(b=2)", ""),
+        ("self.load(i)", "self.loaded"),
         ("i = self.counts.get(i, 0)", ""),
+        ("global bad; i = len(bad)", ""),
+        ("i = torch.load(i)", ""),
+        ("Rare().load(i)", ""),
+        ("torch.backends.cudnn.benchmark = False", ""),
     ],
 )
 def test_a_rare_line_that_changes_the_data_set_rules_workers_out(notebook, line, name):
@@ -63,6 +85,7 @@ def test_a_rare_line_that_changes_the_data_set_rules_workers_out(notebook, line,
         class Rare(torch.utils.data.Dataset):
             def __init__(self): self.counts = {{}}
             def __setstate__(self, state): self.counts = state
+            def load(self, i): self.loaded = i
             def __getitem__(self, i):
                 if i == 77: {line}
                 return i

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from nbperf.hardware import machine
+from nbperf.sandbox.stand_ins import Rewinding
 from nbperf.speedups.data import finishing, sample_guard
 from nbperf.speedups.data.fetch import Fetcher
 from nbperf.speedups.data.pool import Pool
@@ -64,6 +65,8 @@ KEPT = {
     "a sampler whose length draws": ("class Some:\n    def __iter__(self): return iter(np.random.permutation(64).reshape(8, 8).tolist())\n    def __len__(self): return len(list(iter(self)))\nloader = DataLoader(data, batch_sampler=Some())", "pass", "pass"),
     "a sampler that changes the data set": ("class Some:\n    def __iter__(self):\n        data.scale = 1 + epoch // 3\n        return iter(np.arange(68).reshape(17, 4).tolist())\ndata.scale = 1\n" + item("return self.x[i] * self.scale") + "loader = DataLoader(data, batch_sampler=Some(), num_workers=2)", "pass", "pass"),
     "a masked array": ("data.x = np.ma.array(data.x.numpy(), mask=False)\n" + item("return self.x[i].filled(0)"), "if epoch == 3: data.x[:30] = np.ma.masked", "pass"),
+    "a masked array's filling": ("data.x = np.ma.array(data.x.numpy(), mask=data.x.numpy() > 1, fill_value=0)\n" + item("return self.x[i].filled()"), "if epoch == 3: data.x.fill_value = 5", "pass"),
+    "new attributes that it does not read": ("", "pass", "setattr(data, f'loss_{len(seen)}', 1)"),
     "an attribute that only the sampler sets": ("class Some:\n    def __iter__(self):\n        data.scale = 1 + epoch // 3\n        return iter(np.arange(68).reshape(17, 4).tolist())\n" + item("return self.x[i] * self.scale") + "loader = DataLoader(data, batch_sampler=Some(), num_workers=1)", "pass", "pass"),
     "the default dtype": (item("return torch.tensor(0.1)"), "torch.set_default_dtype(torch.float64 if epoch == 4 else torch.float32)", "pass"),
     "samples that get gradients late": ("", "data.x.requires_grad_(epoch == 5)", "print(batch[0].requires_grad)"),
@@ -361,6 +364,12 @@ def test_a_later_cell_stands_in_for_persistent_workers_while_their_data_set_is_c
     assert (CACHE in {each.name for each in report.applied}) == ("own copy" not in str(report)) == (change == "pass")
     notebook.run("del loader")
     assert not multiprocessing.active_children()
+
+
+def test_a_trial_can_rewind_a_pass_that_has_outlived_its_cell(twins):
+    twins.outcome("%%fast -q\n", "", "held = iter(loader); next(held)")
+    held = twins.notebook["held"]
+    assert isinstance(held, loader_pass.LoaderPass) and (len([*Rewinding(held, "held")]), len([*held])) == (9, 8)
 
 
 def test_a_loader_that_keeps_its_workers_gets_no_idle_ones(twins):

@@ -33,8 +33,10 @@ def left(code, name):
         ("seen = 0", "seen += hit.sum().item() / 3", True),
         ("seen = 0", "seen += (hit > 0).sum().item()", True),
         ("seen = 0", "seen += loss.item()", True),
+        ("seen: list = []", "seen.append(loss.item())", True),
+        ("total = 0", "total += loss.item()\nelse:\n    seen = total / 4", True),
     ],
-    ids=["a list", "an interrupt", "an alias", "a count", "a share", "a known count", "a loss"],
+    ids=["a list", "an interrupt", "an alias", "a count", "a share", "a known count", "a loss", "annotated", "else"],
 )
 def test_the_cell_leaves_the_same_numbers(before, inside, is_changed):
     code = f"{before}\n{LOOP}    {inside}\n"

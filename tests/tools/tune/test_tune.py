@@ -621,6 +621,12 @@ def test_indices_that_are_tensors_are_not_sliced_by(notebook, loader, is_sliced)
     assert moves._has_int_indices(notebook["loader"]) == is_sliced
 
 
+def test_a_tensor_that_the_step_reads_stays_a_global_beside_a_list_of_losses(tune):
+    cell = SHORT_LOOP.replace("model(x)", "model(x) - center") + "    kept.append(loss.item())\n"
+    report = tune(cell, moves.metrics, moves.graph, extra="kept, center = [], torch.zeros(4, device=device)")
+    assert "finally:" in report.code and "train_step(x, y)" in report.code
+
+
 def test_a_list_that_a_helper_reads_keeps_its_numbers(tune):
     cell = f"{SHORT_LOOP}    shown.append(loss.item())\n    kept.append(loss.item())\n    if len(labels) < 0: plot()\n"
     report = tune(cell, moves.metrics, extra="shown, kept = [], []\ndef plot(): print(shown)")
