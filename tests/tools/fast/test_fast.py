@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import textwrap
 import threading
 import time
@@ -60,6 +61,7 @@ def test_a_cell_with_nothing_to_gain_has_no_estimate_and_keeps_its_value(noteboo
     ) and "as written" in report.headline
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="exec leaves no variables in a function")
 def test_variables_that_exec_has_made_in_a_function_stay(twins):
     before = """
     def train():
