@@ -65,6 +65,11 @@ class OperatorMode(_python_dispatch.TorchDispatchMode):
             self.__exit__(None, None, None)
 
 
+def reads_no_values(name: str) -> bool:
+    """Whether an operator takes only the shape and the type of its input."""
+    return name.endswith("_like") or name.startswith("new_")
+
+
 @contextmanager
 def watching(handler: Handler) -> Iterator[None]:
     """Hand it every operator, as it arrives."""

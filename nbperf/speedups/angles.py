@@ -65,7 +65,7 @@ def check_inside(module: torch.nn.Module, run: Callable[[], Any], audited: Audit
     taken: set[str] = set()
 
     def note(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], operator: Callable[[], Any]) -> Any:
-        inputs = [] if name.endswith("_like") or name.startswith("new_") else autograd.tensors_in((args, kwargs))
+        inputs = [] if dispatch.reads_no_values(name) else autograd.tensors_in((args, kwargs))
         is_rounded = any(rounded.get(dense_memory_of(each)) for each in inputs)
         if is_rounded and name in PERIODIC:
             raise RoundedAngle(name)

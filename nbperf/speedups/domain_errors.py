@@ -69,7 +69,7 @@ def inside(run: Callable[[], object]) -> str:
     by_memory: dict[int, _Node] = {}
 
     def note(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], operator: Callable[[], Any]) -> Any:
-        inputs = [] if name.endswith("_like") or name.startswith("new_") else autograd.tensors_in(args)
+        inputs = [] if dispatch.reads_no_values(name) else autograd.tensors_in(args)
         given = list(map(autograd.dense_memory_of, inputs))
         is_root = name == "pow" and type(args[1]) is float and args[1] in _ROOTS
         nodes.append(_Node("sqrt" if is_root else name, map(by_memory.get, given)))

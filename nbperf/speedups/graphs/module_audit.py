@@ -24,6 +24,7 @@ from nbperf.speedups.graphs.audit import Audit, limits
 from nbperf.speedups.graphs.graph import is_input
 from nbperf.speedups.guard.call_trace import CallTrace
 from nbperf.speedups.guard.guard import Guard
+from nbperf.speedups.recipes import fresh_casts
 from nbperf.speedups.saturation import Saturation
 
 #: Lazy set-up may change state in this many calls.
@@ -171,6 +172,12 @@ class Audited:
 
     def restoring(self, *, only_on_error: bool = False) -> contextlib.AbstractContextManager[None]:
         return restoring(self.state, self.device, only_on_error=only_on_error)
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """For a call that is to leave no trace. It raises ``Strayed`` before a line that the audit has not seen."""
+        with self.restoring(), fresh_casts(), CallTrace(within=self.trace).active():
+            yield
 
     def position(self) -> torch.Tensor | None:
         """That of the random stream, if the call draws from it."""

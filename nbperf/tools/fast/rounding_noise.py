@@ -16,7 +16,6 @@ from nbperf.measure import distance
 from nbperf.speedups.calls import Call, Result
 from nbperf.speedups.graphs.module_audit import Audited
 from nbperf.speedups.guard.call_trace import CallTrace
-from nbperf.speedups.recipes import fresh_casts
 from nbperf.tools.fast.run_state import RunState
 
 #: A measurement costs a forward pass as written. One follows after so many calls, or so many if the last was close.
@@ -60,10 +59,8 @@ class RoundingNoise:
         # Dropout draws other masks in 16 bits, and is a far larger noise itself.
         if self._since >= wait and audited.live_outputs and not audited.draws and CallTrace.is_possible():
             self._since, self._shares = 0, []
-            with self._shared.ledger.spending(), audited.restoring(), fresh_casts():
-                with CallTrace(within=audited.trace).active():
-                    value = call.run()
-                self._as_written = [distance.sample(each) for each in Result(value).tensors if each.requires_grad]
+            with self._shared.ledger.spending(), audited.trial():
+                self._as_written = [distance.sample(each) for each in Result(call.run()).tensors if each.requires_grad]
 
     def after(self, value: Any) -> None:
         """After any call."""

@@ -184,12 +184,8 @@ class Trials:
         """Why rounding could make a function in the call fail, or nothing."""
         if not self._audited.has_edges:
             return ""
-        with self._audited.restoring(), fresh_casts():
-            return domain_errors.reason([domain_errors.inside(self._watched_call)])
-
-    def _watched_call(self) -> None:
-        with CallTrace(within=self._audited.trace).active():
-            self.sample.call.run()
+        with self._audited.trial():
+            return domain_errors.reason([domain_errors.inside(self.sample.call.run)])
 
     def recipe_disagreement(self, recipe: Recipe) -> str:
         """Why a recipe cannot be vouched for, or nothing. Raises ``RoundedAngle``."""
@@ -212,7 +208,7 @@ class Trials:
     def padding_disagreement(self, padding: Padding) -> str:
         """In the model's own precision, in which even a slight leak of the padding shows."""
         padding.hide_ends(self.sample.call)
-        with self._audited.restoring(), fresh_casts(), CallTrace(within=self._audited.trace).active():
+        with self._audited.trial():
             padding.learn(self.sample.call)
         comparable = functools.partial(self._comparable, Recipe(), drops=False)
         padded = comparable(padding.run)
