@@ -20,6 +20,7 @@ def collate_with(samples: list[Any], more: dict[Any, Callable[..., Any]]) -> Any
 
 #: Where ``SystemRandom``, ``secrets`` and so NumPy's unseeded generators get their bytes.
 SYSTEM_RANDOMNESS = (random, "_urandom")
+#: The attributes in which pandas' own kinds of array keep their values.
 _ARRAY_PARTS = ("_pa_array", "_ndarray", "_data", "_mask", "_sparse_values", "_left", "_right")
 #: Their ``fetch`` loads one batch, in a worker too.
 FETCHERS = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)

@@ -6,6 +6,7 @@ import multiprocessing
 import sys
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader, Subset
 
 
@@ -14,6 +15,16 @@ def innermost_dataset(loader: DataLoader[Any]) -> object:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     return dataset
+
+
+def has_int_indices(loader: DataLoader[Any]) -> bool:
+    """torch takes a short list of tensors for one index on each axis, which only a last batch might show."""
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    holders: list[Any] = [sampler, loader.dataset]
+    while isinstance(holders[-1], Subset):
+        holders.append(holders[-1].dataset)
+    firsts = (next(iter(getattr(each, "indices", ())), 0) for each in holders)
+    return type(sampler).__module__.startswith("torch.") and not any(map(torch.is_tensor, firsts))
 
 
 def short_batch(batches: object) -> int:

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 from nbperf._compat import loading
 from nbperf._compat.patching import Patches
 from nbperf.errors import NbperfError
+from nbperf.speedups.data.dataset_writes import first_written
 from nbperf.speedups.data.pinning import leave_shared_memory
-from nbperf.speedups.data.writes import first_written
 from nbperf.speedups.guard.guard import Guard, Limits
 
 #: Checking more than this in each epoch would take longer than starting workers does.
@@ -46,20 +46,20 @@ class DatasetGuard:
         return blind and f"the data set reads {blind}, and workers that stay alive would not see it change"
 
 
-class _Pass:
+class _LastingPass:
     """torch has one iterator for all passes, which does not show whether a loop still holds it."""
 
     def __init__(self, batches: Any) -> None:
         self._batches, self.is_over = batches, False
 
-    def __iter__(self) -> _Pass:
+    def __iter__(self) -> _LastingPass:
         return self
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_batches"), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Pass, (self._batches,)
+        return _LastingPass, (self._batches,)
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -79,7 +79,7 @@ class LastingLoader(DataLoader[Any]):
 
     #: The data set as the workers have it.
     _guard: DatasetGuard | None = None
-    _last_pass: weakref.ref[_Pass] | None = None
+    _last_pass: weakref.ref[_LastingPass] | None = None
 
     def __iter__(self) -> Any:
         if not self.num_workers:
@@ -92,7 +92,7 @@ class LastingLoader(DataLoader[Any]):
             self._guard, self._iterator = DatasetGuard(self), None
         with Patches() as patches:  # A loader that is built from this one's settings, as by Accelerate, has no guard.
             patches.set(vars(self), "persistent_workers", True)
-            self._last_pass = weakref.ref(one := _Pass(super().__iter__()))
+            self._last_pass = weakref.ref(one := _LastingPass(super().__iter__()))
         return one
 
     def __getstate__(self) -> dict[str, Any]:

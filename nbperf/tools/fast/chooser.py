@@ -331,14 +331,19 @@ class Chooser:
         for name in recipe.names + [GRAPHS] * bool(replayed):
             self._ledger.apply(name, self._name)
 
+    def _why_all_digits(self, trials: Trials) -> str:
+        """Without gradients to follow, the loop's names and the batch have to tell what becomes of the outputs."""
+        if not trials.sample.gradients:
+            named = domain_errors.NAMES & ReachableCode(running=self._ledger.running()).words
+            if why := domain_errors.reason(named) or near_rows(trials.sample.call):
+                return why
+        return trials.domain_error()
+
     def _try_candidate(self, trials: Trials, recipe: Recipe, audited: Audited) -> None:
         name, part = recipe.riskiest
         decline = functools.partial(self._ledger.decline, name, self._name)
-        if recipe.rounds and not (self._needs_digits or trials.sample.gradients):
-            named = domain_errors.NAMES & ReachableCode(running=self._ledger.running()).words
-            self._needs_digits = domain_errors.reason(named) or near_rows(trials.sample.call)
-        if recipe.rounds and not self._needs_digits:
-            self._needs_digits = trials.domain_error()
+        if recipe.rounds:
+            self._needs_digits = self._needs_digits or self._why_all_digits(trials)
         if recipe.rounds and self._needs_digits:
             self._candidates.fall_back(recipe)
             return self._ledger.decline(recipe.names[0], self._name, self._needs_digits)

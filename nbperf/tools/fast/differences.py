@@ -131,33 +131,45 @@ class NearCalls:
             for each in (last, now):
                 each.tell("the loop may take the difference of calls with nearly the same weights")
 
-    def note(self, call: Call, shared: RunState, tell: Callable[[str], None]) -> bool:
-        """Returns whether this step has had a call on related inputs."""
-        ledger = shared.ledger
-        values, step, trains = list(map(_some_of, call.tensors)), ledger.backwards, torch.is_grad_enabled()
-        place = _call_site(running := ledger.running())
-        is_related = False
+    def _note_pairs(self, now: _Earlier) -> bool:
+        """Of the step's other calls. Without gradients, those from the same place are left to ``_note_jump``."""
+        trains, is_related = torch.is_grad_enabled(), False
         for other in self._earlier:
-            if other.step == step and (trains or other.place != place) and (gap := _gap(values, other.values)):
+            if (
+                other.step == now.step
+                and (trains or other.place != now.place)
+                and (gap := _gap(now.values, other.values))
+            ):
                 is_related |= gap < _RELATED
                 if gap < _NEAR:
                     other.tell(_NEAR_INPUTS)
-                    tell(_NEAR_INPUTS)
-        *_, before, last = None, None, *(each for each in self._earlier if each.place == place)
-        # Without gradients, calls from one place may be a sampler's steps or a video's frames. Those move on evenly.
-        if not trains and before and last and before.step == step:
-            gap = _gap(before.values, last.values)
-            move = _gap(before.values, values) / gap if 0 < gap < _RELATED else _EVEN
-            is_related |= not 1 < move <= _EVEN
-            if gap < _NEAR and not 1 < move < _JUMP:
-                tell(_NEAR_INPUTS)
-        if trains and last and last.step != step and not self._has_repeated and _gap(values, last.values) == 0:
+                    now.tell(_NEAR_INPUTS)
+        return is_related
+
+    @staticmethod
+    def _note_jump(before: _Earlier, last: _Earlier, now: _Earlier) -> bool:
+        """Without gradients, calls from one place may be a sampler's steps or a video's frames. Those move evenly."""
+        if not 0 < (gap := _gap(before.values, last.values)) < _RELATED:
+            return False
+        move = _gap(before.values, now.values) / gap
+        if gap < _NEAR and not 1 < move < _JUMP:
+            now.tell(_NEAR_INPUTS)
+        return not 1 < move <= _EVEN
+
+    def note(self, call: Call, shared: RunState, tell: Callable[[str], None]) -> bool:
+        """Returns whether this step has had a call on related inputs."""
+        ledger, trains = shared.ledger, torch.is_grad_enabled()
+        values, running = list(map(_some_of, call.tensors)), ledger.running()
+        weights = _weights_now(call.module) if self._has_twins else None
+        now = _Earlier(values, ledger.backwards, _call_site(running), tell, ledger.updates, weights)
+        is_related = self._note_pairs(now)
+        *_, before, last = None, None, *(each for each in self._earlier if each.place == now.place)
+        if not trains and before and last and before.step == now.step:
+            is_related |= self._note_jump(before, last, now)
+        if trains and last and last.step != now.step and not self._has_repeated and _gap(values, last.values) == 0:
             self._has_repeated = True
             if _compares(call.module, running):
                 tell("the loop may compare its losses on one batch, which differ only slightly")
-        now = _Earlier(
-            values, step, place, tell, ledger.updates, _weights_now(call.module) if self._has_twins else None
-        )
         self._note_weights(now, shared)
         self._earlier.append(now)
         return is_related

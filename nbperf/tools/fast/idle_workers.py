@@ -49,6 +49,6 @@ def stop_standing_in(loader: DataLoader[Any]) -> None:
         delattr(loading.live_workers(loader), _GUARD)
 
 
-def hold_little(loader: DataLoader[Any]) -> None:
+def drop_large_guard(loader: DataLoader[Any]) -> None:
     if (guard := _guard(loader)) is not None and guard.copied_bytes > _MOST_KEPT_BYTES:
         stop_standing_in(loader)

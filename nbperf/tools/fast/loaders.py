@@ -125,7 +125,7 @@ class LoaderDoor:
     def _close(self, source: BatchSource) -> None:
         source.off = True
         for loader in list(source.passes):
-            idle_workers.hold_little(loader)
+            idle_workers.drop_large_guard(loader)
         if source.is_taken:
             source.owner().take_over_workers()
         source.release()

@@ -17,7 +17,7 @@ from nbperf.tools.fast.run_state import RunState
 _PATIENCE_CALLS = 8
 
 
-class Use:
+class OutputUse:
     """The functions between a call's outputs and the loss that rounding would harm.
 
     It is in a hook, and so must hold neither the run nor a node: the collector cannot see a cycle through a hook.
@@ -56,7 +56,7 @@ class Sample:
         self.call = call.on([each.detach().clone().requires_grad_(each.requires_grad) for each in call.tensors])
         self.gradients: dict[int, torch.Tensor] = {}
         self.live: list[bool] = []
-        self.use = Use(shared)
+        self.use = OutputUse(shared)
 
     def watch(self, value: Any) -> Any:
         """The call's result, with outputs of its own: one that is used for another gets gradients from there too."""

@@ -155,29 +155,33 @@ def _with_numbers_after(tree: Tree, loop: Any, new_loop: Any, kinds: Mapping[str
     return [cst.Try(body, finalbody=cst.Finally(cst.IndentedBlock(ends)), leading_lines=new_loop.leading_lines)]
 
 
-def keep_metrics_on_device(tree: Tree, step_lines: set[int], read_elsewhere: set[str]) -> None:
-    """``total += loss.item()`` sums in float64 on the device, and becomes a number where it is read."""
+def _metrics(tree: Tree, loop: Any, statements: list[Any]) -> dict[str, str]:
+    """The variables that these statements gather values in, each an ``int``, a ``float`` or a ``list``."""
     fractional = _set_to_floats(tree)
     losses = {code_of(each.func.value) for each in find(tree.module, m.Call(m.Attribute(attr=m.Name("backward"))))}
-    loops = tree.loops_around(step_lines)
-    if not loops:
-        return
-    loop: Any = loops[-1]
-    statements = list(find(loop.body, m.AugAssign() | m.Expr()))
     kinds: dict[str, str] = {}
-    known: set[str] = set()
+    floats = set(fractional)
     for statement in statements:
         if name := _sum_into(statement):
             counts = m.matches(statement.value, _COUNT)
             kinds[name] = "int" if counts and name not in fractional and kinds.get(name) != "float" else "float"
             source = code_of(find(statement.value, _ITEM)[0].func.value)
-            if name in fractional or source in losses or _FRACTION.search(code_of(statement.value)):
-                known.add(name)
+            if source in losses or _FRACTION.search(code_of(statement.value)):
+                floats.add(name)
         elif (name := _append_to(statement)) and _reads_until(tree, loop, name) == 1:
             kinds[name] = "list"
     # A sum of unknown tensors may be a count, which has to print as one.
-    kinds = {name: kind for name, kind in kinds.items() if kind != "float" or name in known}
-    kinds = {name: kind for name, kind in kinds.items() if name not in read_elsewhere}
+    return {name: kind for name, kind in kinds.items() if kind != "float" or name in floats}
+
+
+def keep_metrics_on_device(tree: Tree, step_lines: set[int], read_elsewhere: set[str]) -> None:
+    """``total += loss.item()`` sums in float64 on the device, and becomes a number where it is read."""
+    loops = tree.loops_around(step_lines)
+    if not loops:
+        return
+    loop: Any = loops[-1]
+    statements = list(find(loop.body, m.AugAssign() | m.Expr()))
+    kinds = {name: kind for name, kind in _metrics(tree, loop, statements).items() if name not in read_elsewhere}
     # A name in any of these places is no reading of the variable.
     places = [node.target for node in find(loop, m.AugAssign() | m.AssignTarget())]
     places += [

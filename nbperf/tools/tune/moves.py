@@ -200,28 +200,13 @@ def _loading(**options: str) -> Callable[[Draft], object]:
     return lambda draft: draft.loader.update(options)
 
 
-def _has_int_indices(loader: data.DataLoader[Any]) -> bool:
-    """torch takes a short list of tensors for one index on each axis, which only a last batch might show."""
-    sampler = getattr(loader.batch_sampler, "sampler", None)
-    holders: list[Any] = [sampler, loader.dataset]
-    while isinstance(holders[-1], data.Subset):
-        holders.append(holders[-1].dataset)
-    firsts = (next(iter(getattr(each, "indices", ())), 0) for each in holders)
-    return type(sampler).__module__.startswith("torch.") and not any(map(torch.is_tensor, firsts))
-
-
 def slices(context: Context) -> Iterator[Move]:
     loader = context.loader
     if loader is None or type(loaders.innermost_dataset(loader)) is not data.TensorDataset or context.workload.function:
         return
     simple = loader.collate_fn is data.default_collate and loader.batch_sampler is not None
-    if (
-        simple
-        and _has_int_indices(loader)
-        and not context.framework
-        and _can_rebuild(context)
-        and not context.built_at(loader)
-    ):
+    simple = simple and loaders.has_int_indices(loader)
+    if simple and not context.framework and _can_rebuild(context) and not context.built_at(loader):
         kind = fresh_name("SlicingLoader", context.program.fresh_names())
         named = _lines(as_code.SLICING_LOADER.format(kind))
         options = _all(named, _loading(num_workers="0", persistent_workers="False"), _set(loader_class=kind))

@@ -16,6 +16,7 @@ import nbperf
 from nbperf._compat import compiler
 from nbperf.hardware import gpus, machine
 from nbperf.measure import rounds, stats
+from nbperf.observe import loaders
 from nbperf.tools.tune import moves, run, search, trial
 
 pytestmark = [pytest.mark.usefixtures("kept_flags"), pytest.mark.slow]
@@ -618,7 +619,7 @@ def test_no_workers_for_a_data_set_that_changes_within_a_pass(tune, sample, afte
 )
 def test_indices_that_are_tensors_are_not_sliced_by(notebook, loader, is_sliced):
     notebook.run(f"device = 'cpu'{SETUP}from torch.utils.data import Subset, SubsetRandomSampler\nloader = {loader}")
-    assert moves._has_int_indices(notebook["loader"]) == is_sliced
+    assert loaders.has_int_indices(notebook["loader"]) == is_sliced
 
 
 def test_a_tensor_that_the_step_reads_stays_a_global_beside_a_list_of_losses(tune):
