@@ -5,17 +5,17 @@ import torch
 from nbperf.speedups.guard.saved_array import SavedArray
 
 ARRAYS = {
-    "long rows": lambda: np.zeros((6, 200)),
+    "long rows": lambda: np.zeros((6, 1100)),
     "short rows": lambda: np.zeros((6, 3), "u1"),
     "one axis": lambda: np.full(6, np.nan),
-    "channels moved last": lambda: np.zeros((6, 3, 20, 20), "u1").transpose(0, 2, 3, 1),
-    "by columns": lambda: np.zeros((6, 200), order="F"),
-    "with gaps": lambda: np.zeros((12, 400))[::2, ::2],
-    "reversed": lambda: np.zeros((6, 200))[::-1],
-    "dates": lambda: np.zeros((6, 200), "datetime64[s]"),
+    "channels moved last": lambda: np.zeros((6, 3, 30, 30), "u1").transpose(0, 2, 3, 1),
+    "by columns": lambda: np.zeros((6, 1100), order="F"),
+    "with gaps": lambda: np.zeros((12, 2200))[::2, ::2],
+    "reversed": lambda: np.zeros((6, 1100))[::-1],
+    "dates": lambda: np.zeros((6, 1100), "datetime64[s]"),
     "records with gaps": lambda: np.frombuffer(bytearray(range(144)), "i4,i4,i4")[["f1", "f2"]][::2],
-    "a tensor": lambda: torch.zeros(6, 200),
-    "a transposed bfloat16 tensor": lambda: torch.zeros(200, 6, dtype=torch.bfloat16).T,
+    "a tensor": lambda: torch.zeros(6, 1100),
+    "a transposed bfloat16 tensor": lambda: torch.zeros(1100, 6, dtype=torch.bfloat16).T,
 }
 
 

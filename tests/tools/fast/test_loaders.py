@@ -341,17 +341,18 @@ def test_a_seed_does_not_cost_persistent_workers_their_cache(twins):
     ("before", "change"),
     [
         ("Points.__len__ = lambda self: 8 * self.gain", "Points.gain = 1 + epoch"),
+        ("Points.__len__ = lambda self: 8 * self.gain", "data.gain = 1 + epoch"),
         (LARGE, "if epoch == 3: data.x[:] = data.x[::-1]; data.gain = 2"),
         ("data.gain = np.ones(1)", "data.gain += 1"),
         ("data = TensorDataset(data.x)", "data.tensors[0].add_(1)"),
         ("", "if epoch == 3: loader._iterator._shutdown_workers(); loader._iterator = None; data.gain = 2"),
     ],
-    ids=["a class's attribute", "a large array", "a small array", "sliced tensors", "new workers"],
+    ids=["a class's attribute", "its own attribute", "a large array", "a small array", "sliced tensors", "new workers"],
 )
 def test_persistent_workers_keep_the_data_set_of_their_first_pass(twins, before, change):
     before = item("return torch.as_tensor(self.x[i] * self.gain)") + f"Points.gain = 1\n{before}\n"
-    before += "loader = DataLoader(data, 8, num_workers=1, persistent_workers=True)"
-    loop = cell(change) + "\ndel loader"
+    before += "loader = DataLoader(data, 8, num_workers=2, persistent_workers=True)"
+    loop = cell(change) + "\nseen.append(repr(getattr(data, 'gain', None)))\ndel loader"
     assert twins.outcome("%%fast -q\n", before, loop)[0][3] == twins.outcome("", before, loop)[0][3]
 
 
