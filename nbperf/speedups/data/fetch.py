@@ -24,6 +24,7 @@ from nbperf.speedups.data.augmentations import is_random, transform_batch
 from nbperf.speedups.data.draws import Streams, note_new_generators
 from nbperf.speedups.data.pipelines import Images
 from nbperf.speedups.data.sample_guard import SampleGuard
+from nbperf.speedups.data.stored_images import StoredImages
 from nbperf.speedups.guard.saved_array import bytes_of
 from nbperf.speedups.guard.saved_values import is_plain
 
@@ -124,11 +125,17 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
     def __init__(self, dataset: Any, collate: Callable[..., Any], guard: SampleGuard, exact: bool) -> None:
         self._dataset, self._collate, self._guard, self._exact = dataset, collate, guard, exact
         self._can_stop = collate is default_collate and "torchvision.transforms" in sys.modules
+        #: What a sample takes to load, and what stopping early saves on it.
+        self._sample_s = 0.0
         self._skipped_s: float | None = None
+        self._stored: StoredImages | None = None
         self._has_repeated, self._slow_checks, self._longest_s = False, 0, 0.0
 
     def __getitem__(self, request: tuple[Sequence[int], bool]) -> Loaded:
         indices, stop_early = request
+        if stop_early and self._stored and (batch := self._stored.batch(indices)):  # None of the user's code has run.
+            plain_s = self._sample_s * len(indices)
+            return Loaded(batch, files=[()] * len(indices), skipped_s=plain_s, is_collated_by_torch=True)
         streams, loaded = Streams(), None
         if stop_early and self._can_stop and self._skipped_s is None:
             first = self._with_effect(self.load(indices[:1], None), indices[:1])
@@ -210,7 +217,8 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
         try:
             loaded = self._load_stopping(indices)
             if self._skipped_s is None:
-                self._skipped_s = self._compare_one(indices[0])
+                self._sample_s, self._skipped_s = self._compare_one(indices[0])
+                self._stored = StoredImages.like(self._dataset, indices, loaded.batch)
             if images_in(loaded.batch):
                 loaded.skipped_s = self._skipped_s * len(indices)
             else:
@@ -222,8 +230,8 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
             self._guard.restore()
             return None
 
-    def _compare_one(self, index: int) -> float:
-        """Raise unless a sample comes out as it does without stopping. Returns the time that stopping saves on it."""
+    def _compare_one(self, index: int) -> tuple[float, float]:
+        """Raise unless a sample comes out as it does without stopping. Returns its time, and what stopping saves."""
         streams, whole, early = Streams(), [], []
         try:
             for _ in range(3):
@@ -244,4 +252,5 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
                     raise ValueError
             elif isinstance(leaf, torch.Tensor):
                 torch.testing.assert_close(leaf, wanted, rtol=0, atol=0, equal_nan=True)
-        return max(0.0, min(each.samples_s for each in whole) - min(each.samples_s for each in early))
+        whole_s, early_s = (min(each.samples_s for each in loads) for loads in (whole, early))
+        return whole_s, max(0.0, whole_s - early_s)

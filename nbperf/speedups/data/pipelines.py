@@ -52,6 +52,12 @@ class Images:
     rest: Sequence[Any]
 
 
+def steps_of(pipeline: Any) -> list[Any]:
+    """Those of a ``Compose`` of torchvision's. Anything else is one step."""
+    is_own = type(pipeline).__module__.startswith("torchvision.") and type(pipeline).__name__ == "Compose"
+    return list(pipeline.transforms) if is_own else [pipeline]
+
+
 def _split(transforms: Sequence[Any], exact: bool) -> int:
     """The position from which all are done by the batch."""
     start = len(transforms)
@@ -94,7 +100,7 @@ class Stopper:
 
     def _run(self, pipeline: Any, image: Any) -> Any:
         if id(pipeline) not in self._splits:
-            transforms = list(getattr(pipeline, "transforms", [pipeline]))
+            transforms = steps_of(pipeline)
             start = _split(transforms, self._exact)
             self._splits[id(pipeline)] = pipeline, transforms[:start], transforms[start:]
         _, first, rest = self._splits[id(pipeline)]

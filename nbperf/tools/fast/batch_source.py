@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import TensorDataset, default_collate
 
 from nbperf._compat import autograd, cuda
 from nbperf.errors import describe
@@ -23,6 +23,7 @@ from nbperf.speedups.data.fetch import Fetcher, Loaded
 from nbperf.speedups.data.finishing import Finisher
 from nbperf.speedups.data.pool import Pool
 from nbperf.speedups.data.sample_guard import SampleGuard
+from nbperf.speedups.data.subsets import innermost, innermost_indices
 from nbperf.tools.fast.ledger import LIKELY, UNSURE, Ledger
 
 CACHE, WORKERS, SLICES, BATCHED = "sample cache", "loader workers", "sliced batches", "batched transforms"
@@ -49,12 +50,6 @@ _JUDGED_BATCHES = 12
 _MOST_CHANGES = 2
 #: With this share of the samples kept, loading the rest here is quicker than a pass through workers.
 _ALMOST_ALL = 0.9
-
-
-def innermost(dataset: Any) -> Any:
-    while type(dataset) is Subset:
-        dataset = dataset.dataset
-    return dataset
 
 
 class BatchSource:
@@ -235,10 +230,7 @@ class BatchSource:
         return batch
 
     def _slice(self, indices: Sequence[int]) -> list[torch.Tensor] | None:
-        dataset = self.dataset
-        while type(dataset) is Subset:
-            indices = [dataset.indices[index] for index in indices]
-            dataset = dataset.dataset
+        dataset, indices = innermost(self.dataset), innermost_indices(self.dataset, indices)
         if type(dataset) is not TensorDataset or not all(type(each) is torch.Tensor for each in dataset.tensors):
             return None
         rows = torch.from_numpy(np.array(list(map(int, indices)), dtype=np.int64))

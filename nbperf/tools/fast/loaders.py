@@ -18,8 +18,9 @@ from nbperf._compat import loading
 from nbperf._compat.dynamo import untraced
 from nbperf._compat.patching import Patches
 from nbperf.observe import loaders
+from nbperf.speedups.data.subsets import innermost
 from nbperf.tools.fast import idle_workers
-from nbperf.tools.fast.batch_source import CACHE, BatchSource, innermost
+from nbperf.tools.fast.batch_source import CACHE, BatchSource
 from nbperf.tools.fast.ledger import LOADERS, Ledger
 from nbperf.tools.fast.loader_pass import LoaderPass, may_evaluate
 

@@ -18,6 +18,7 @@ from nbperf.sandbox.stand_ins import Rewinding
 from nbperf.speedups.data import finishing, sample_guard
 from nbperf.speedups.data.fetch import Fetcher
 from nbperf.speedups.data.pool import Pool
+from nbperf.speedups.data.stored_images import StoredImages
 from nbperf.tools.fast import loader_pass
 
 CACHE, WORKERS = "sample cache", "loader workers"
@@ -498,6 +499,59 @@ def test_a_pipeline_that_gets_a_flip_later_draws_it_each_time(twins):
     assert (
         all(torch.equal(each[:40], epochs[0][:40]) for each in epochs) and len(torch.stack(epochs).unique(dim=0)) == 4
     )
+
+
+STORED = """
+from torchvision import datasets, transforms as T
+from torchvision.transforms import v2
+def stored(kind, shape=(12, 14, 3), transform=T.ToTensor(), labels=list, **others):
+    made = kind.__new__(kind)
+    datasets.VisionDataset.__init__(made, '', transform=transform)
+    made.data = np.random.randint(0, 256, (68, *shape), 'u1')
+    made.data = torch.tensor(made.data) if issubclass(kind, datasets.MNIST) else made.data
+    made.targets = made.labels = labels([i % 7 for i in range(68)])
+    vars(made).update(others)
+    return made
+class Own(datasets.CIFAR10):
+    def __getitem__(self, i): return super().__getitem__(i if i < 30 else 0)
+data = {}
+loader = DataLoader(data, 8, num_workers={})
+"""
+LATE = "lambda x: x.rotate(180) if x.getpixel((0, 0))[0] > 245 else x"
+
+
+@pytest.mark.full(frameworks=False)
+@pytest.mark.parametrize(
+    ("dataset", "step", "direct"),
+    [
+        ("stored(datasets.FashionMNIST, (12, 14), labels=torch.tensor)", "pass", True),
+        ("stored(datasets.MNIST, (12, 14), labels=torch.FloatTensor)", "pass", True),
+        ("stored(datasets.MNIST, (12, 14), labels=np.float32)", "pass", True),
+        ("stored(datasets.CIFAR100, transform=T.Compose([T.ToTensor(), T.Normalize([0.4, 0.5, 0.6], [0.2] * 3)]))", "pass", True),
+        ("stored(datasets.CIFAR10, transform=v2.Compose([v2.ToImage()]), labels=np.int32)", "batch[0].zero_()", True),
+        ("stored(datasets.CIFAR10, labels=lambda each: torch.eye(7)[each])", "batch[1].zero_()", True),
+        ("stored(datasets.SVHN, (3, 12, 14), labels=np.uint8)", "pass", True),
+        ("Subset(Subset(stored(datasets.CIFAR10), torch.randperm(68)), range(-1, -61, -1))", "pass", True),
+        ("stored(datasets.CIFAR10)", "if len(seen) == 15: data.data[50:] = 0; data.targets[60] = 99", True),
+        ("stored(datasets.CIFAR10)", "if len(seen) == 15: data.transform = T.PILToTensor()", True),
+        ("stored(datasets.CIFAR10)", "if len(seen) == 15: data.target_transform = float", True),
+        ("stored(datasets.CIFAR10, target_transform=lambda label: min(label, 9))", "pass", False),
+        (f"stored(datasets.CIFAR10, transform=T.Compose([{LATE}, T.ToTensor()]))", "pass", False),
+        ("stored(datasets.QMNIST, (12, 14), labels=torch.tensor, compat=False)", "pass", False),
+        ("stored(Own)", "pass", False),
+    ],
+)  # fmt: skip
+def test_images_are_taken_straight_from_torchvisions_array(twins, monkeypatch, dataset, step, direct):
+    taken, batch = [], StoredImages.batch
+    monkeypatch.setattr(StoredImages, "batch", lambda *args: taken.append(found := batch(*args)) or found)
+    twins(STORED.format(dataset, 0), cell("pass", f"seen.append([each.clone() for each in batch])\n        {step}"))
+    assert all(taken) and (len(taken) > 5 if direct else not taken)
+
+
+@pytest.mark.full(frameworks=False)
+def test_workers_take_stored_images_too_and_a_missing_one_is_the_users_error(twins):
+    assert CACHE in twins(STORED.format("stored(datasets.CIFAR10)", 2), cell("pass", "seen.append(batch)")).names
+    twins(STORED.format("Subset(stored(datasets.CIFAR10), range(70))", 0), cell(), error="IndexError")
 
 
 CROPPING = "T.Compose([T.RandomCrop(8), T.RandomHorizontalFlip(), T.ToTensor()])"
