@@ -10,11 +10,14 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from nbperf.observe.frameworks import Passes
-from nbperf.observe.usercode import tree_of, variables_of
+from nbperf.observe.usercode import span_at, tree_of, variables_of
 
 _SAME_LENGTH = {"enumerate", "tqdm", "reversed", "sorted", "list", "progress_bar", "track"}
 _HARMLESS = {"len", "int", "float", "round", "math.ceil", "math.floor", "os.environ.get", "os.getenv"}
 _DEEPEST_CALL = 3
+#: The frames of expressions. The loops around those are another frame's.
+_EXPRESSIONS = {"<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>", "<lambda>"}
+_COMPREHENSIONS = (ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
 
 
 def _tree(frame: FrameType) -> ast.AST:
@@ -33,6 +36,17 @@ def _blocks_around(node: ast.AST, line: int) -> list[ast.stmt]:
             found = []
         else:
             found.append(inner)
+
+
+def _clauses_around(frame: FrameType) -> Iterator[ast.comprehension]:
+    """Each ``for`` of the comprehensions that are computing an item in this frame."""
+    span: Any = span_at(frame.f_code, frame.f_lasti)
+    blocks = _blocks_around(_tree(frame), frame.f_lineno) if span and None not in span else []
+    for node in ast.walk(blocks[-1]) if blocks else ():
+        if isinstance(node, _COMPREHENSIONS):
+            item: Any = node.value if isinstance(node, ast.DictComp) else node.elt
+            if (item.lineno, item.col_offset) <= span[::2] and span[1::2] <= (item.end_lineno, item.end_col_offset):
+                yield from node.generators
 
 
 def _statements(node: ast.AST) -> Iterator[ast.stmt]:
@@ -110,9 +124,16 @@ def outer_loop(stack: Sequence[FrameType]) -> Passes | None:
 
 
 def planned_passes(stack: Sequence[FrameType]) -> int:
-    """How often the innermost line runs if no loop around it ends early. A loop of unknown length counts once."""
-    total = 1.0
+    """How often the first frame's call is made if no loop ends early. A loop of unknown length counts once."""
+    total, clauses = 1.0, set[ast.comprehension]()
     for frame in stack:
+        clauses.update(_clauses_around(frame))
+        if frame.f_code.co_name in _EXPRESSIONS:
+            continue
+        while clauses:
+            clause = clauses.pop()
+            with contextlib.suppress(Exception):
+                total *= 1 if clause.ifs else max(1, _length(clause.iter, frame))
         for block in _blocks_around(_tree(frame), frame.f_lineno):
             with contextlib.suppress(Exception):  # Whatever the user's object raises for `len`.
                 match block:

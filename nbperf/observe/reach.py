@@ -196,7 +196,8 @@ def _parts(path: str, obj: Any, mentioned: set[str]) -> Iterator[tuple[str, obje
             # A TorchScript module keeps these in C++, behind objects that only have `items`.
             for table in ("_modules", *("_parameters", "_buffers") * issubclass(kind, torch.jit.ScriptModule)):
                 yield from ((f"{path}.{name}", part) for name, part in vars(obj).get(table, {}).items())
-        yield from ((f"{path}.{name}", value) for name, value in list((attributes(obj) or {}).items()))
+        own = list((attributes(obj) or {}).items())
+        yield from ((f"{path}.{name}", value) for name, value in own if type(value) not in ATOMS)
         yield from ((f"{path}.{slot.__name__}", value) for slot, value in slot_values(obj).items())
 
 

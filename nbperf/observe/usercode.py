@@ -7,6 +7,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import itertools
 import linecache
 import os
 import re
@@ -126,6 +127,13 @@ def without_our_frames(traceback: TracebackType | None, *, anywhere: bool = Fals
         if not (is_plumbing or is_ours(entry.tb_frame.f_code.co_filename)):
             traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return traceback
+
+
+@functools.lru_cache(maxsize=1024)
+def span_at(code: Any, offset: int) -> tuple[int | None, ...] | None:
+    """An instruction's first and last line, and first and last column. Python 3.10 does not know them."""
+    spans = code.co_positions() if hasattr(code, "co_positions") else ()
+    return next(itertools.islice(spans, offset // 2, None), None)
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from nbperf._compat import loading, ticks
 from nbperf.observe import watch
-from nbperf.observe.usercode import Place, frames, is_ours, is_user_file
+from nbperf.observe.usercode import Place, frames, is_ours, is_user_file, span_at
 from nbperf.observe.watch import Watcher
 from nbperf.tools.profile_fit.clock import Position
 
@@ -43,13 +43,6 @@ def _name(frame: FrameType) -> str:
     return f"{frame.f_globals.get('__name__')}.{getattr(frame.f_code, 'co_qualname', frame.f_code.co_name)}"
 
 
-@functools.lru_cache(maxsize=1024)
-def _span(code: Any, offset: int) -> tuple[int | None, ...] | None:
-    return (
-        next(itertools.islice(code.co_positions(), offset // 2, None), None) if hasattr(code, "co_positions") else None
-    )
-
-
 def _sample(during: str, position: Position, frame: FrameType, below: FrameType | None = None) -> Sample:
     callee: FrameType | None = None
     deepest = ""
@@ -57,7 +50,9 @@ def _sample(during: str, position: Position, frame: FrameType, below: FrameType 
         code = each.f_code
         if is_user_file(code.co_filename):
             place = code.co_filename, each.f_lineno, code.co_name
-            return Sample(during, position, place, _span(code, each.f_lasti), _name(callee) if callee else "", deepest)
+            return Sample(
+                during, position, place, span_at(code, each.f_lasti), _name(callee) if callee else "", deepest
+            )
         if not is_ours(code.co_filename):
             callee = each
             if not deepest and str(each.f_globals.get("__name__")).partition(".")[0] not in _PLUMBING:
