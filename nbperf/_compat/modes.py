@@ -76,8 +76,9 @@ def is_python_node(node: Any) -> bool:
 
 
 def split_like(flat: torch.Tensor, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Views of one flat tensor, with the shapes of the others."""
-    return list(_C._nn.unflatten_dense_tensors(flat, tensors))
+    """The parts of one flat tensor, with the shapes of the others. Autograd does not take them for its views."""
+    with _C._AutoDispatchBelowADInplaceOrView():
+        return list(_C._nn.unflatten_dense_tensors(flat, tensors))
 
 
 @contextlib.contextmanager
