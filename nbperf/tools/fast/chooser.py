@@ -24,6 +24,7 @@ from nbperf.tools.fast.candidates import Candidates
 from nbperf.tools.fast.differences import DifferenceWatch, NearCalls, in_solver, near_rows
 from nbperf.tools.fast.drift import Drift
 from nbperf.tools.fast.graph_store import Changed, GraphStore
+from nbperf.tools.fast.ledger import Entries
 from nbperf.tools.fast.rounding_noise import RoundingNoise
 from nbperf.tools.fast.run_state import RunState
 from nbperf.tools.fast.sample import Sample
@@ -38,17 +39,30 @@ _GRAPH_COST = 6
 _GRAPH_GAIN, _RECIPE_GAIN, _HALF_GAIN = 1.1, 1.05, 1.15
 #: A graph is also kept if it is about as fast, and spares the host this long.
 _AS_FAST, _FREED_S = 1.03, 0.002
+#: Where the host launches for this share of a pass, the GPU waits for it in the forward pass, if not in all.
+_LAUNCHING_SHARE = 0.5
 #: A shorter call that gains nothing from a graph has nothing else to gain, and is not worth its guard.
 _BRIEF_S = 3e-4
 #: What is in use is checked again after this long, and then whenever the run's time has doubled.
 _FIRST_RECHECK_S = 20.0
 
 
+def _may_gain_from_graph(eager: Timing) -> bool:
+    is_partly_launching = eager.launch_s > max(_FREED_S, _LAUNCHING_SHARE * eager.total_s)
+    return eager.total_s >= _REPLAY_S and (is_partly_launching or not eager.gpu_bound)
+
+
 class Chooser:
     def __init__(
-        self, name: str, shared: RunState, rate: CallRate, audit: ModuleAudit, candidates: Candidates, store: GraphStore
+        self,
+        entries: Entries,
+        shared: RunState,
+        rate: CallRate,
+        audit: ModuleAudit,
+        candidates: Candidates,
+        store: GraphStore,
     ) -> None:
-        self._name, self._shared, self._ledger, self._rate = name, shared, shared.ledger, rate
+        self._entries, self._shared, self._ledger, self._rate = entries, shared, shared.ledger, rate
         self._audit, self._candidates, self.store = audit, candidates, store
         self.recipe, self.scale = Recipe(), LossScale()
         #: Which outputs get a gradient.
@@ -104,17 +118,17 @@ class Chooser:
     def stop_graphs(self, reason: str, place: Place | None = None) -> None:
         self.store.clear()
         self._may_graph, self.replayed_s = False, None
-        self._ledger.decline(GRAPHS, self._name, reason, place)
+        self._entries.decline(GRAPHS, reason, place)
 
     def _cannot_replay(self, recipe: Recipe, reason: str, place: Place | None = None) -> None:
         if recipe == self.recipe or not self.has_graphs:
             self.stop_graphs(reason, place)
         else:  # The graphs that are in use stay.
-            self._ledger.decline(recipe.riskiest[0], self._name, reason, place)
+            self._entries.decline(recipe.riskiest[0], reason, place)
 
     def drop_recipe(self, reason: str) -> None:
         for name in self.recipe.names:
-            self._ledger.decline(name, self._name, reason)
+            self._entries.decline(name, reason)
         self.store.forget_graphs()
         self.recipe, self.eager, self.replayed_s, self.needs_trials = Recipe(), self.plain, None, True
 
@@ -133,7 +147,7 @@ class Chooser:
             yield
         except Exception as error:
             why = str(error) if isinstance(error, Unfit) else f"it failed ({describe(error, 120)})"
-            self._ledger.decline(COMPILED, self._name, why)
+            self._entries.decline(COMPILED, why)
 
     def worth_recording(self, sightings: int, audited: Audited) -> bool:
         assert self.replayed_s is not None
@@ -298,10 +312,10 @@ class Chooser:
         self._has_tried_graph = True
         in_use = self.store.free_graph(trials.sample.call.shape()) if recipe is self.recipe else None
         in_use = in_use if in_use and list(in_use.wanted) == self.wanted else None
-        if not (self._may_graph and (in_use or self.store.can_record)) or eager.gpu_bound or eager.total_s < _REPLAY_S:
+        if not (self._may_graph and (in_use or self.store.can_record)) or not _may_gain_from_graph(eager):
             return None
         if in_use is None and not self._make_room(audited, eager):
-            self._ledger.decline(GRAPHS, self._name, "they would take too much of the GPU's memory")
+            self._entries.decline(GRAPHS, "they would take too much of the GPU's memory")
             return None
         with self.recording(recipe):
             try:
@@ -329,7 +343,7 @@ class Chooser:
         if replayed:
             self.store.add(trials.sample.call.shape(), replayed[0])
         for name in recipe.names + [GRAPHS] * bool(replayed):
-            self._ledger.apply(name, self._name)
+            self._entries.apply(name)
 
     def _why_all_digits(self, trials: Trials) -> str:
         """Without gradients to follow, the loop's names and the batch have to tell what becomes of the outputs."""
@@ -341,19 +355,19 @@ class Chooser:
 
     def _try_candidate(self, trials: Trials, recipe: Recipe, audited: Audited) -> None:
         name, part = recipe.riskiest
-        decline = functools.partial(self._ledger.decline, name, self._name)
+        decline = functools.partial(self._entries.decline, name)
         if recipe.rounds:
             self._needs_digits = self._needs_digits or self._why_all_digits(trials)
         if recipe.rounds and self._needs_digits:
             self._candidates.fall_back(recipe)
-            return self._ledger.decline(recipe.names[0], self._name, self._needs_digits)
+            return self._entries.decline(recipe.names[0], self._needs_digits)
         try:
             why = trials.too_sensitive(recipe) if self._candidates.loads(recipe) else ""
             why = why or trials.recipe_disagreement(recipe)
             eager = self.eager if why else trials.timing(recipe)
         except RoundedAngle as error:
             self._candidates.fall_back(recipe)
-            return self._ledger.decline(recipe.names[0], self._name, str(error), error.place or place_of(error))
+            return self._entries.decline(recipe.names[0], str(error), error.place or place_of(error))
         except Exception as error:
             if why := str(error) if isinstance(error, NotFused) else f"it failed ({describe(error, 120)})":
                 decline(why, place_of(error))
@@ -363,7 +377,7 @@ class Chooser:
         if why:
             self._candidates.put_off(recipe)
             self._put_off.add(name := COMPILED if recipe.compiled else recipe.names[0])
-            return self._ledger.decline(name, self._name, why)
+            return self._entries.decline(name, why)
         self._shared.history.kernels_loaded |= recipe.dtype is not None
         replayed = self._try_graph(trials, recipe, eager, audited)
         gain, is_half = self.now_s / (replayed[1] if replayed else eager.total_s), recipe.dtype != self.recipe.dtype
@@ -372,9 +386,9 @@ class Chooser:
             self._candidates.accept(recipe)
             self._checked(trials)
             for name in self._put_off.intersection(recipe.names):
-                self._ledger.declined.pop((name, self._name), None)
+                self._ledger.take_back(name, self._entries.target)
         elif recipe.compiled:
             decline("it gained too little")
         elif is_half:
-            self._ledger.decline(recipe.names[0], self._name, "it gained too little to be worth its rounding")
+            self._entries.decline(recipe.names[0], "it gained too little to be worth its rounding")
         return None

@@ -7,6 +7,9 @@ import sys
 from collections.abc import Iterator
 from time import perf_counter as clock
 from types import FrameType
+from typing import NamedTuple
+
+from msgspec import structs
 
 from nbperf._compat import graphs
 from nbperf.observe.discovery import Discovery
@@ -40,7 +43,9 @@ class Ledger:
         self.spared_workers = False
         self.updates = self.backwards = self.calls = 0
         self.applied: dict[tuple[str, str], Applied] = {}
-        self.declined: dict[tuple[str, str], Declined] = {}
+        #: Each with the calls that it is about, and for what is applied, the calls that still use it.
+        self._declined: dict[tuple[str, str], tuple[Declined, str]] = {}
+        self._users: dict[tuple[str, str], set[str]] = {}
 
     @property
     def steps(self) -> int:
@@ -104,15 +109,48 @@ class Ledger:
         """The innermost line of the user's that is running."""
         return place_in((frame, frame.f_lineno) for frame in self._stack())
 
-    def apply(self, name: str, target: str) -> None:
-        if (name, target) not in self.applied and len(self.applied) < _MOST_ENTRIES:
-            self.applied[name, target] = Applied(name, target, self.steps + 1)
+    def apply(self, name: str, target: str, calls: str = "") -> None:
+        """``calls`` tells a model's training from its evaluation, each of which has speed-ups of its own."""
+        if (key := (name, target)) not in self.applied and len(self.applied) < _MOST_ENTRIES:
+            self.applied[key], self._users[key] = Applied(name, target, self.steps + 1), set()
+        if key in self._users:
+            self._users[key].add(calls)
 
-    def decline(self, name: str, target: str, reason: str, place: Place | None = None) -> None:
-        if (applied := self.applied.get((name, target))) and applied.since_step > self.steps > 0:
-            del self.applied[name, target]  # It has served no step.
-        if (name, target) not in self.declined and len(self.declined) < _MOST_ENTRIES:
-            if (name, target) in self.applied and self.steps:
-                reason = f"from step {self.steps + 1:,} on, {reason}"
+    def decline(self, name: str, target: str, reason: str, place: Place | None = None, calls: str = "") -> None:
+        users = self._users.get(key := (name, target), set())
+        was_in_use = calls in users
+        users.discard(calls)
+        if was_in_use and not users and self.applied[key].since_step > self.steps > 0:  # It has served no step.
+            del self.applied[key], self._users[key]
+        elif was_in_use and self.steps:
+            reason = f"from step {self.steps + 1:,} on, {reason}"
+        if key not in self._declined and len(self._declined) < _MOST_ENTRIES:
             where = self._workload.where(*place) if place else Where()
-            self.declined[name, target] = Declined(name, target, reason, where)
+            self._declined[key] = Declined(name, target, reason, where), calls
+
+    def take_back(self, name: str, target: str) -> None:
+        """That it was declined."""
+        self._declined.pop((name, target), None)
+
+    @property
+    def declined(self) -> tuple[Declined, ...]:
+        return tuple(
+            structs.replace(each, reason=f"in {calls}, {each.reason}")
+            if calls and self._users.get(key, set()) - {calls}
+            else each
+            for key, (each, calls) in self._declined.items()
+        )
+
+
+class Entries(NamedTuple):
+    """What the ledger is told about one kind of call of one model."""
+
+    ledger: Ledger
+    target: str
+    calls: str
+
+    def apply(self, name: str) -> None:
+        self.ledger.apply(name, self.target, self.calls)
+
+    def decline(self, name: str, reason: str, place: Place | None = None) -> None:
+        self.ledger.decline(name, self.target, reason, place, self.calls)

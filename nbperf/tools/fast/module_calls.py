@@ -24,7 +24,7 @@ from nbperf.tools.fast.candidates import Candidates
 from nbperf.tools.fast.chooser import GRAPHS, Chooser
 from nbperf.tools.fast.differences import NearCalls
 from nbperf.tools.fast.graph_store import Changed, GraphStore
-from nbperf.tools.fast.ledger import MODELS
+from nbperf.tools.fast.ledger import MODELS, Entries
 from nbperf.tools.fast.padder import Padder
 from nbperf.tools.fast.run_state import RunState
 from nbperf.tools.fast.trials import Run
@@ -43,7 +43,8 @@ class ModuleCalls:
     """``model`` describes these calls in a way that holds for a model that is built again."""
 
     def __init__(self, name: str, model: Hashable, shared: RunState, slots: list[Slot], near: NearCalls) -> None:
-        self._name, self._shared, self._ledger, self._near = name, shared, shared.ledger, near
+        self._shared, self._ledger, self._near = shared, shared.ledger, near
+        self._entries = Entries(shared.ledger, name, "training" if torch.is_grad_enabled() else "evaluation")
         #: Whether it runs as it is from now on, and its children are looked at in its place.
         self.descends = False
         #: Whether it runs as it is from now on, with its children.
@@ -51,8 +52,8 @@ class ModuleCalls:
         self._in_cell = shared.source, model
         self._audit, self._rate = ModuleAudit(), CallRate(shared.ledger, shared.history.calls.get(self._in_cell, 0))
         candidates, store = Candidates(shared, self._rate, model), GraphStore(slots, shared.memory)
-        self.chooser = Chooser(name, shared, self._rate, self._audit, candidates, store)
-        self._padder = Padder(name, shared, self._rate)
+        self.chooser = Chooser(self._entries, shared, self._rate, self._audit, candidates, store)
+        self._padder = Padder(self._entries, shared, self._rate)
         self._guarded_calls = self._churn = 0
         self._forward_s = float("inf")
         self._shapes_run: set[Hashable] = set()
@@ -74,7 +75,7 @@ class ModuleCalls:
         self._ledger.wasted_s += self._rate.spent_s
         self.release()
         if reason:
-            self._ledger.decline(GRAPHS, self._name, reason, place)
+            self._entries.decline(GRAPHS, reason, place)
 
     def __call__(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make the call exactly once."""

@@ -11,6 +11,7 @@ from nbperf.speedups.loss_scaling import LossScale
 from nbperf.speedups.padding import Padding, takes_padding
 from nbperf.tools.fast.call_rate import CallRate
 from nbperf.tools.fast.graph_store import Changed
+from nbperf.tools.fast.ledger import Entries
 from nbperf.tools.fast.run_state import RunState
 from nbperf.tools.fast.sample import Sample
 from nbperf.tools.fast.trials import Run, Trials
@@ -21,8 +22,8 @@ _MOST_UNPADDED = 16
 
 
 class Padder:
-    def __init__(self, name: str, shared: RunState, rate: CallRate) -> None:
-        self._name, self._shared, self._ledger, self._rate = name, shared, shared.ledger, rate
+    def __init__(self, entries: Entries, shared: RunState, rate: CallRate) -> None:
+        self._entries, self._shared, self._rate = entries, shared, rate
         self._may_pad, self._is_checked = not shared.exact, False  # Dropout would draw other numbers.
         self._padding: Padding | None = None
         self._sample: Sample | None = None
@@ -38,7 +39,7 @@ class Padder:
         self._may_pad = False
         self.release()
         if reason:
-            self._ledger.decline(PADDING, self._name, reason)
+            self._entries.decline(PADDING, reason)
 
     def new_sample(self, call: Call) -> Sample | None:
         """Of a call that would be padded, if the check needs one."""
@@ -87,5 +88,5 @@ class Padder:
             raise
         if graph is None:
             return None
-        self._ledger.apply(PADDING, self._name)
+        self._entries.apply(PADDING)
         return lambda _: padding.cut(graph(padded), length)

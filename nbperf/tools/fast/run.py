@@ -241,7 +241,7 @@ class Session:
     ) -> FastReport:
         failure, found = self._memory.explain(error)
         ledger, in_use = self._ledger, cuda.devices_in_use()
-        applied, declined = tuple(ledger.applied.values()), tuple(ledger.declined.values())
+        applied, declined = tuple(ledger.applied.values()), ledger.declined
         device = self._modules.device or (torch.device("cuda", in_use[0]) if in_use else torch.device("cpu"))
         data = FastData(
             self._wall_s,

@@ -17,7 +17,7 @@ from support import MLP, STEP, flat, process_state, python, torchrun
 import nbperf
 from nbperf.observe.workload import Workload
 from nbperf.tools.fast import batch_source, run
-from nbperf.tools.fast.ledger import LOADERS, Ledger
+from nbperf.tools.fast.ledger import LOADERS, Entries, Ledger
 
 SLOW = """
 class Slow(torch.utils.data.Dataset):
@@ -160,6 +160,42 @@ def test_a_loops_length_is_worked_out_only_where_that_has_no_effect(notebook, be
         f"for _ in range({count}):\n    for _ in 'abcde':\n        found = Ledger(Workload(), tuple, 0, sys._getframe()).planned()"
     )
     assert notebook["found"] == (planned, 0) and len(notebook["calls"]) <= 1
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs the columns of instructions")
+@pytest.mark.parametrize(
+    ("statement", "planned"),
+    [
+        ("[plan() for _ in range(n)]", 35),
+        ("{k: sum(plan() for _ in range(n)) for k in 'ab'}", 70),
+        ("[plan() for _ in 'ab' for _ in range(n)]", 70),
+        ("[0 for _ in range(n)], plan()", 5),
+        ("[0 for _ in range(plan())]", 5),
+        ("[plan() for i in range(n) if i == 0]", 5),
+        ("sum(plan() for _ in iter('ab'))", 5),
+        ("(lambda: plan())()", 5),
+    ],
+)
+def test_a_comprehension_counts_as_a_loop_around_its_items(notebook, statement, planned):
+    notebook.shell.user_ns["ledger"] = Ledger(Workload(), tuple, 0, None)
+    notebook.run("seen = set()\ndef plan():\n    seen.add(ledger.planned()[0])\n    return 1")
+    notebook.run(f"def fit(n):\n    for _ in range(5):\n        {statement}\nfit(7)")
+    assert notebook["seen"] == {planned}
+
+
+def test_what_evaluation_does_without_is_not_said_to_have_ended_for_training():
+    ledger = Ledger(Workload(), tuple, 0, None)
+    training, evaluation = (Entries(ledger, "model", calls) for calls in ("training", "evaluation"))
+    training.decline("TF32", "too sensitive")
+    for each in (training, evaluation):
+        each.apply("graphs")
+    training.apply("16 bits"), evaluation.apply("TF32")
+    ledger.updates = 9
+    evaluation.decline("16 bits", "no gain")
+    for each in (training, evaluation):
+        each.decline("graphs", "no room")
+    reasons = ["in training, too sensitive", "in evaluation, no gain", "from step 10 on, no room"]
+    assert [each.reason for each in ledger.declined] == reasons and len(ledger.applied) == 3
 
 
 SCRIPT = "import sys, time, torch\nfrom torch import nn\nimport torch.nn.functional as F\n" + MLP + SLOW + TRAIN
