@@ -42,6 +42,7 @@ def install(monkeypatch, step_graphs=False):
     monkeypatch.setattr(batch_source.BatchSource, "_worth_workers", lambda self: self._may_fork)
     monkeypatch.setattr(batch_source.BatchSource, "judge_cache", lambda *args: None)
     monkeypatch.setattr("nbperf.tools.fast.loader_pass._JUDGED_BATCHES", 0)
+    monkeypatch.setattr("nbperf.tools.fast.loader_pass._WORTH_READY_S", 1e-9)
     monkeypatch.setattr("nbperf.speedups.data.fetch._QUICK_CHECK_S", 60)
     monkeypatch.setattr(optimizers, "_TIMED_STEPS", 10**9)
     if not torch.cuda.is_available():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import statistics
 import weakref
@@ -27,8 +28,8 @@ from nbperf.speedups.data.subsets import innermost, innermost_indices
 from nbperf.tools.fast.ledger import LIKELY, UNSURE, Ledger
 
 CACHE, WORKERS, SLICES, BATCHED = "sample cache", "loader workers", "sliced batches", "batched transforms"
-#: So many batches are loaded as written and timed, before anything else is done.
-_TIMED_BATCHES = 2
+#: So many batches are loaded as written and timed before anything else is done, or one that takes this long.
+_TIMED_BATCHES, _TIMED_S = 2, 0.1
 #: About what building a guard takes: at least, and for each item and each byte that it follows.
 _GUARD_S, _ITEM_S, _BYTE_S = 0.006, 1e-5, 1e-9
 _WORKER_S = 0.1
@@ -81,6 +82,8 @@ class BatchSource:
         self._may_keep = self._may_fork = True
         self._changes = self._hits = self._whole_batches = 0
         self._served: list[float] = []
+        #: A batch that has been taken from the cache ahead of its time, after its indices.
+        self._ready: tuple[Sequence[int], Any] | None = None
 
     # Deciding.
 
@@ -121,7 +124,8 @@ class BatchSource:
         return self._ledger.elapsed_s >= self._retry_s
 
     def worth_a_guard(self) -> bool:
-        if self.off or self.slices or self.guard or self.batches < _TIMED_BATCHES or not self.may_retry:
+        is_timed = self.batches >= _TIMED_BATCHES or self.batch_s > _TIMED_S
+        if self.off or self.slices or self.guard or not is_timed or not self.may_retry:
             return False
         if self.collate is not default_collate and self._collating > 1 - self._collating:
             return self._worth_workers()
@@ -189,7 +193,7 @@ class BatchSource:
         return self.cache is not None and self.cache.has.mean() >= _ALMOST_ALL
 
     def stop_keeping(self, reason: str) -> None:
-        self._may_keep, self.cache = False, None
+        self._may_keep, self.cache, self._ready = False, None, None
         self._ledger.decline(CACHE, self.name, reason)
 
     def stop_forking(self, reason: str) -> None:
@@ -210,7 +214,7 @@ class BatchSource:
 
     def release(self) -> None:
         self.close_pool()
-        self.guard = self.fetcher = self.cache = None
+        self.guard = self.fetcher = self.cache = self._ready = None
         self._finisher = Finisher()
 
     def judge_cache(self, seconds: float, plain_s: float) -> None:
@@ -243,6 +247,13 @@ class BatchSource:
         whole = set(map(type, indices)) <= {int, np.int64}
         return bool(whole and indices and min(indices) >= 0 and max(indices) < len(self.dataset))
 
+    def get_ready(self, indices: Sequence[int], random: np.random.Generator) -> None:
+        """Finish a batch that has been kept whole. None of the user's code runs, and ``load`` still checks it."""
+        cache = self.cache
+        if isinstance(cache, ColumnCache) and self._can_look_up(indices) and not cache.missing(indices):
+            with contextlib.suppress(Unfinished):  # It is met again in its turn.
+                self._ready = indices, self._finish(lambda: cache.get(indices), random, one_by_one=False)
+
     def load(self, indices: Sequence[int], random: np.random.Generator, checks: bool) -> Any:
         """In this process. With ``checks``, a change of the data set since the last batch counts."""
         if self.off or not (self.slices or self.keeps) or not self._can_look_up(indices):
@@ -258,6 +269,9 @@ class BatchSource:
         if not missing:
             self._hits += 1
             self._ledger.apply(CACHE, self.name)
+            ready, self._ready = self._ready, None
+            if ready and ready[0] == indices:
+                return ready[1]
             return self._finish(lambda: cache and cache.get(indices), random, isinstance(cache, SampleCache))
         if not checks and self.guard is not None and not self.guard.holds():
             with self.guard.as_it_was():
@@ -310,6 +324,7 @@ class BatchSource:
         return ColumnCache(size, most, home, int(_GPU_SHARE * machine.gpu_room(home)[0]) if home.type == "cuda" else 0)
 
     def _keep(self, indices: Sequence[int], loaded: Loaded) -> bool:
+        self._ready = None
         try:
             with self._finisher.on_stream():
                 self.cache = self.cache or self._new_cache(loaded, len(indices))

@@ -8,7 +8,7 @@ import multiprocessing
 import statistics
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from time import perf_counter as clock
 from typing import Any
 
@@ -17,34 +17,24 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
-from nbperf._compat import loading
+from nbperf._compat import cuda, graphs, loading, modes
 from nbperf._compat.dynamo import untraced
 from nbperf.errors import describe
 from nbperf.observe import loaders
 from nbperf.speedups.data.draws import just_seeded
 from nbperf.speedups.data.fetch import Loaded
 from nbperf.speedups.data.pool import Pool
-from nbperf.tools.fast import idle_workers
+from nbperf.tools.fast import batch_order, idle_workers
+from nbperf.tools.fast.batch_order import Lookahead
 from nbperf.tools.fast.batch_source import CACHE, RECEIVING_S, WORKERS, BatchSource, Unfinished
 from nbperf.tools.fast.ledger import LOADERS, Ledger
 
-#: Their order is settled by the first batch, so they can be asked ahead.
-_SETTLED = (
-    data.SequentialSampler,
-    data.RandomSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-    data.DistributedSampler,
-)
 #: Workers that fast has added are waited for so long, and as long as so many batches take to load.
 _PATIENCE_S, _PATIENCE_BATCHES = 5.0, 50
 #: Workers that fast has added are judged after this many batches.
 _JUDGED_BATCHES = 24
-
-
-def _start(sampler: Any) -> Iterator[Sequence[int]]:
-    """A sampler may be its own iterator, and start anew at each ``iter``, as Lightning's does in ``predict``."""
-    return itertools.chain(map(list, map(next, itertools.repeat(iter(sampler)))))
+#: A kept batch that takes this long to finish is worth finishing while the GPU is still busy.
+_WORTH_READY_S = 5e-4
 
 
 def may_evaluate(loader: DataLoader[Any]) -> bool:
@@ -57,7 +47,9 @@ class LoaderPass:
     def __init__(self, loader: DataLoader[Any], source: BatchSource, ledger: Ledger, number: int) -> None:
         began, spent = clock(), ledger.spent_s
         self._loader, self._source, self._ledger, self._exact = loader, source, ledger, source.exact
-        self._batches = _start(loader.batch_sampler)
+        batches: Any = loader.batch_sampler
+        self._lookahead = Lookahead(batches) if not loader.num_workers and Lookahead.suits(batches) else None
+        self._batches = batch_order.start(self._lookahead or batches)
         self._generator = torch.Generator().set_state((loader.generator or torch.default_generator).get_state())
         seeded = not loading.has_live_workers(loader)  # Persistent workers are seeded only once.
         seed = loading.draw_base_seed(loader.generator if seeded else self._generator)
@@ -65,7 +57,7 @@ class LoaderPass:
             with ledger.spending():
                 idle_workers.start(loader, source.guard, seed)
         if loader.num_workers and seeded:  # torch starts the sampler again once it has started workers.
-            self._batches = _start(loader.batch_sampler)
+            self._batches = batch_order.start(batches)
         # Two loaders with one seed have one order, but without workers of their own not the same augmentation.
         self._random = np.random.default_rng([seed, torch.initial_seed(), number])
         if not loader.num_workers:
@@ -78,6 +70,8 @@ class LoaderPass:
         self._ahead: collections.deque[Sequence[int]] = collections.deque()
         self._handed_out: float | None = None
         self._left_at = self._before_s = 0.0
+        #: What the last batch has taken, and what has gone into the next one so far.
+        self._last_s = self._ready_s = 0.0
         self._starts_workers = self._owns_pool = False
         self._thread = threading.get_ident()
         if self._own_workers and not self._is_settled:  # That sampler may just have changed the data set.
@@ -138,8 +132,7 @@ class LoaderPass:
 
     @property
     def _is_settled(self) -> bool:
-        batches = self._loader.batch_sampler
-        return type(batches) is data.BatchSampler and type(batches.sampler) in _SETTLED
+        return batch_order.is_settled(self._loader.batch_sampler)
 
     def _may_add_workers(self) -> bool:
         # Draws that follow a seed are meant to repeat. The first batch shows whether loading makes them.
@@ -147,6 +140,18 @@ class LoaderPass:
             return False
         forks = loaders.start_method(self._loader) == "fork" and not multiprocessing.current_process().daemon
         return self._is_settled and forks and not self._ahead and not self._source.off and not self._source.is_taken
+
+    def get_ready(self) -> None:
+        """After an update. The loop may be about to wait for the GPU, which would then wait for the next batch."""
+        source = self._source
+        if self._last_s < _WORTH_READY_S or self._ready_s or self._pool or source.off or source.cache is None:
+            return
+        if graphs.started() and modes.is_ordinary() and not cuda.is_capturing():
+            began = clock()
+            if indices := self._ahead[0] if self._ahead else self._lookahead and self._lookahead.next_indices():
+                source.get_ready(indices, self._random)
+            self._ready_s = clock() - began
+            self._ledger.saved_s[LOADERS] -= self._ready_s
 
     def _receive(self, pool: Pool) -> tuple[Sequence[int], Loaded | None]:
         """Without a batch, it has to be loaded here."""
@@ -222,8 +227,10 @@ class LoaderPass:
             raise
         batch = loading.pinned(batch) if self._pins else batch
         source.batches += 1
+        seconds = clock() - began - (ledger.spent_s - spent)
+        self._last_s, self._ready_s = seconds + self._ready_s, 0.0
         if self._own_workers or not was_plain:
-            self._account(len(indices), clock() - began - (ledger.spent_s - spent), gap_s)
+            self._account(len(indices), seconds, gap_s)
         self._handed_out, self._left_at = ledger.plain_clock(), clock()
         return batch
 
@@ -243,9 +250,8 @@ class LoaderPass:
             plain_s = max(RECEIVING_S, plain_s / workers - gap_s)
         self._ledger.saved_s[LOADERS] += plain_s - seconds
         if self._pool is None:
-            source.judge_cache(
-                seconds, max(1e-9, whole_s / (workers or 1) + source.startup_s * count / len(source.dataset))
-            )
+            loading_s = whole_s / (workers or 1) + source.startup_s * count / len(source.dataset)
+            source.judge_cache(max(seconds, self._last_s), max(1e-9, loading_s))
         elif not workers and len(self._periods) < _JUDGED_BATCHES and gap_s is not None:
             self._periods.append(seconds + source.gaps[-1])
             if len(self._periods) == 1:

@@ -65,6 +65,7 @@ class LoaderDoor:
         #: The data sets that were let go, while they live. One that comes back stays.
         self._dropped: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
+        self._passes: weakref.WeakSet[LoaderPass] = weakref.WeakSet()
 
     def install(self, patches: Patches) -> None:
         def standing_in(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,12 +76,17 @@ class LoaderDoor:
                 if source is None:
                     idle_workers.stop_standing_in(loader)
                     return original(loader)
-                return LoaderPass(loader, source, self._ledger, next(self._numbers))
+                self._passes.add(batches := LoaderPass(loader, source, self._ledger, next(self._numbers)))
+                return batches
 
             return iterate
 
         if loading.iterates_as_written():
             patches.wrap(DataLoader, "__iter__", standing_in)
+
+    def after_update(self) -> None:
+        for each in self._passes if self._sources else ():
+            each.get_ready()
 
     def _source(self, loader: DataLoader[Any]) -> BatchSource | None:
         """The one that is to serve this pass, if any is."""

@@ -146,6 +146,7 @@ class Session:
                 self._updated.clear()
             self._updated.add(id(optimizer))
             self._memory.calls.optimizers.add(optimizer)
+            self._loaders.after_update()
 
     def _on_new_weight(self, module: nn.Module, name: str, weight: object) -> None:
         """A new model may be about to take an old one's place in memory, which a guard must not keep alive."""

@@ -28,8 +28,9 @@ from nbperf.tools.fast.drift import offset_columns
 from nbperf.tools.fast.sample import Sample
 
 Run = Callable[[Call], Any]
-#: A run is timed up to three times, until so long has gone by. The first may have had to ask the driver for memory.
-_TIMING_S = 0.06
+#: A run is timed up to three times, until so long has gone by or two differ by less than this factor.
+#: The first may have had to ask the driver for memory.
+_TIMING_S, _ALIKE = 0.06, 1.1
 #: The GPU sets the pace where the host is done launching within this share of a run.
 _LAUNCH_SHARE = 0.7
 _LAG_S = 0.002
@@ -83,6 +84,10 @@ class Outcome:
         return max(found, default=0.0)
 
 
+def _is_enough(times: list[float]) -> bool:
+    return len(times) > 2 or sum(times) >= _TIMING_S or (len(times) == 2 and max(times) < _ALIKE * min(times))
+
+
 class Trials:
     def __init__(self, sample: Sample, audited: Audited, scale: LossScale) -> None:
         self.sample, self._audited, self._scale = sample, audited, scale
@@ -111,7 +116,7 @@ class Trials:
     def timing(self, recipe: Recipe, run: Run | None = None, *, least: int = 1) -> Timing:
         found: list[Timing] = []
         self._activation_bytes = 0
-        while len(found) < least or (len(found) < 3 and sum(each.total_s for each in found) < _TIMING_S):
+        while len(found) < least or not _is_enough([each.total_s for each in found]):
             with self._audited.restoring(), fresh_casts():
                 machine.synchronize()
                 began = clock()

@@ -16,6 +16,7 @@ import torch
 from nbperf.hardware import machine
 from nbperf.sandbox.stand_ins import Rewinding
 from nbperf.speedups.data import finishing, sample_guard
+from nbperf.speedups.data.cache import ColumnCache
 from nbperf.speedups.data.fetch import Fetcher
 from nbperf.speedups.data.pool import Pool
 from nbperf.speedups.data.stored_images import StoredImages
@@ -72,6 +73,8 @@ KEPT = {
     "the default dtype": (item("return torch.tensor(0.1)"), "torch.set_default_dtype(torch.float64 if epoch == 4 else torch.float32)", "pass"),
     "samples that get gradients late": ("", "data.x.requires_grad_(epoch == 5)", "print(batch[0].requires_grad)"),
     "the user's workers": (item("return self.x[i] * self.scale") + "loader = DataLoader(data, 8, True, num_workers=2)", "data.scale = 1 + epoch // 3", "data.scale = 1 + epoch // 3"),
+    "a batch size that changes in mid-pass": ("", "pass", "if len(seen) == 31: loader.batch_sampler.batch_size = 5"),
+    "a sampler's indices that change in mid-pass": ("loader = DataLoader(data, 8, sampler=torch.utils.data.SubsetRandomSampler([*range(68)]))", "pass", "if len(seen) == 31: loader.sampler.indices.reverse()"),
     "a value that gets a draw late": (item("return self.x[i] + (random.random() if late else 0)"), "late = epoch > 3", "pass"),
 }  # fmt: skip
 #: With why nothing is kept.
@@ -93,10 +96,29 @@ DECLINED = {
 }  # fmt: skip
 
 
+@pytest.mark.parametrize("update", ["pass", "opt.step()"], ids=["in its turn", "ahead"])
 @pytest.mark.parametrize("name", KEPT)
-def test_kept_samples_are_the_loaders_own(twins, name):
+def test_kept_samples_are_the_loaders_own(twins, name, update):
     before, epoch, step = KEPT[name]
-    assert CACHE in twins(before, cell(epoch, step)).names and not multiprocessing.active_children()
+    assert CACHE in twins(before, cell(epoch, f"{update}\n        {step}")).names
+    assert not multiprocessing.active_children()
+
+
+def test_a_kept_batch_is_taken_once_and_right_after_the_update(twins, notebook, monkeypatch):
+    taken, get = [], ColumnCache.get
+    monkeypatch.setattr(ColumnCache, "get", lambda *args: taken.append(notebook["phase"]) or get(*args))
+    twins("", cell("phase = 'first'", "phase = 'update'; opt.step(); opt.step(); phase = 'after'"))
+    assert taken[-27:] == (["first"] + ["update"] * 8) * 3
+
+
+def test_a_samplers_own_generator_is_not_asked_ahead(twins):
+    before = "own = torch.Generator().manual_seed(3); loader = DataLoader(data, 17, True, generator=own)"
+    twins(before, cell("pass", "opt.step(); seen.append(torch.rand(1, generator=own))"))
+
+
+def test_a_file_that_another_pass_has_read_anew_is_not_served_as_it_was(twins):
+    step = "opt.step()\n        if len(seen) == 30: [np.save(f'd/{i}.npy', np.full(3, -i)) for i in range(68)]; list(loader)"
+    assert CACHE in twins(FILES + item("return np.load(f'd/{i}.npy')"), cell("pass", step)).names
 
 
 @pytest.mark.parametrize("name", DECLINED)
