@@ -137,6 +137,14 @@ def test_advice_on_workers_keeps_the_data(notebook, value, change, workers, word
         assert notebook["seen"] == expected
 
 
+@pytest.mark.parametrize("look", ["", "next(iter(loader)); data.scale = 2.0"], ids=["at once", "after a look"])
+def test_no_workers_are_advised_for_a_data_set_that_changes_within_a_pass(notebook, look):
+    notebook.run(DATA.format(pause=0.004, value="self.scale * i") + "loader = DataLoader(data, 2)")
+    cell = f"{look}\n{EPOCHS.format(change='pass')}{BODY}        data.scale *= 0.9"
+    report = notebook.magic("profile_fit", cell)
+    assert "num_workers" not in finding(report, "data-bound").fix and "changes within a pass" in flat(report)
+
+
 @pytest.mark.parametrize("data", ["rows", "Subset(rows, range(0, 30_000, 2))"])
 def test_sliced_batches_are_the_loaders_own(notebook, data):
     start = (

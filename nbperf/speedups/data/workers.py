@@ -24,6 +24,18 @@ class DatasetGuard:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._guard = Guard([("dataset", loader.dataset), ("collate_fn", loader.collate_fn)], _LIMITS)
+        self._batches = 0
+
+    def begin_pass(self) -> None:
+        self._batches = 0
+
+    def after_batch(self) -> str:
+        """Why the pass cannot have workers, or nothing. It looks after the first, second, fourth batch and so on."""
+        self._batches += 1
+        if self._batches == 1:
+            return self.why_no_workers()
+        changed = self._guard.change() if self._batches.bit_count() == 1 else ""
+        return changed and f"{changed} changes within a pass, and workers would not see that"
 
     def why_no_workers(self) -> str:
         """To be asked just after the first batch was loaded in this process."""
@@ -33,11 +45,6 @@ class DatasetGuard:
             return f"loading a sample changes {changed}, which a worker would do only to its own copy"
         written = first_written(self._guard.codes)
         return written and f"loading a sample may change `{written}`, which a worker would do only to its own copy"
-
-    def why_no_workers_later(self) -> str:
-        """To be asked later in the same pass."""
-        changed = self._guard.change()
-        return changed and f"{changed} changes within a pass, and workers would not see that"
 
     def why_no_lasting_workers(self) -> str:
         if changed := self._guard.change():

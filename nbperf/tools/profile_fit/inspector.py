@@ -27,7 +27,7 @@ _MOST_SITES = 64
 #: Each keeps its data set alive.
 _MOST_GUARDS = 4
 _MOST_SAMPLES = 256
-#: A data set is checked for changes at the start of this many passes, and at the end.
+#: A data set is checked for changes at the start of this many passes, within them, and at the end.
 _CHECKED_PASSES = 3
 
 
@@ -132,8 +132,8 @@ class Inspector:
             return None
         source.calls += 1
         source.seconds += seconds
-        if source.passes == 1 and id(subject) in self._fresh and id(source) in self._guards:
-            source.no_workers = self._guards[id(source)][1].why_no_workers()
+        if source.passes <= _CHECKED_PASSES and id(source) in self._guards and not isinstance(subject, DataLoader):
+            source.no_workers = source.no_workers or self._guards[id(source)][1].after_batch()
         if source.passes > 1 and (isinstance(subject, DataLoader) or id(subject) in self._fresh):
             source.restart_s += seconds
         self._fresh.discard(id(subject))
@@ -147,8 +147,12 @@ class Inspector:
                 self._guards[id(source)] = source, DatasetGuard(loader)
             else:
                 source.no_lasting_workers = "the run has too many data sets to check each for changes"
-        elif source.passes <= _CHECKED_PASSES and id(source) in self._guards and not source.no_lasting_workers:
-            source.no_lasting_workers = self._guards[id(source)][1].why_no_lasting_workers()
+        elif source.passes <= _CHECKED_PASSES and id(source) in self._guards:
+            guard = self._guards[id(source)][1]
+            guard.begin_pass()
+            if why := guard.why_no_lasting_workers():  # That is no change within the new pass.
+                source.no_lasting_workers = source.no_lasting_workers or why
+                self._guards[id(source)] = source, DatasetGuard(loader)
 
     def finish(self) -> None:
         for source, guard in self._guards.values():

@@ -59,7 +59,6 @@ class Site:
 class _CheckedPass:
     loader: int
     guard: DatasetGuard
-    fetches: int = 0
 
 
 def _stack() -> Stack:
@@ -183,17 +182,14 @@ class CellProfile(Observer):
             self.sparse |= any(weight.grad is not None and weight.grad.is_sparse for weight in weights)
 
     def _check_dataset(self, subject: Any, result: Any) -> None:
-        """After a pass has begun, and after its first, second, fourth batch and so on."""
+        """After a pass has begun, and after each of its batches."""
         if isinstance(subject, DataLoader):
             self._passes[id(subject)] += 1
             self._checked.pop(id(result), None)
             if self._passes[id(subject)] <= _CHECKED_PASSES:
                 self._checked[id(result)] = _CheckedPass(id(subject), DatasetGuard(subject))
         elif (one := self._checked.get(id(subject))) and not self.no_workers.get(one.loader):
-            one.fetches += 1
-            if one.fetches.bit_count() == 1:
-                ask = one.guard.why_no_workers if one.fetches == 1 else one.guard.why_no_workers_later
-                self.no_workers[one.loader] = ask()
+            self.no_workers[one.loader] = one.guard.after_batch()
 
     def sites(self) -> list[Site]:
         """Each frame that holds the whole step, innermost first. The cell's statements count as one frame."""
