@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dis
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -39,14 +40,39 @@ def _blocks_around(node: ast.AST, line: int) -> list[ast.stmt]:
 
 
 def _clauses_around(frame: FrameType) -> Iterator[ast.comprehension]:
-    """Each ``for`` of the comprehensions that are computing an item in this frame."""
+    """Each ``for`` of the comprehensions that are fetching or computing an item in this frame."""
     span: Any = span_at(frame.f_code, frame.f_lasti)
-    blocks = _blocks_around(_tree(frame), frame.f_lineno) if span and None not in span else []
-    for node in ast.walk(blocks[-1]) if blocks else ():
+    fetches = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
+    for node in _nodes_running(frame) if span and None not in span else ():
         if isinstance(node, _COMPREHENSIONS):
-            item: Any = node.value if isinstance(node, ast.DictComp) else node.elt
-            if (item.lineno, item.col_offset) <= span[::2] and span[1::2] <= (item.end_lineno, item.end_col_offset):
+            part: Any = node if fetches else node.value if isinstance(node, ast.DictComp) else node.elt
+            if (part.lineno, part.col_offset) <= span[::2] and span[1::2] <= (part.end_lineno, part.end_col_offset):
                 yield from node.generators
+
+
+def _nodes_running(frame: FrameType) -> list[ast.AST]:
+    """Those of the frame's innermost statement."""
+    return [node for block in _blocks_around(_tree(frame), frame.f_lineno)[-1:] for node in ast.walk(block)]
+
+
+def _names(nodes: Iterable[ast.AST]) -> set[str]:
+    inside = [each for node in nodes for each in ast.walk(node)]
+    return {
+        each.id if isinstance(each, ast.Name) else each.arg for each in inside if isinstance(each, (ast.Name, ast.arg))
+    }
+
+
+def _items(clauses: set[ast.comprehension], frame: FrameType) -> int:
+    """Over those clauses that are written in the frame's statement, which are taken out of the set."""
+    nodes, total = _nodes_running(frame), 1
+    # The frame has other variables of these names, or none.
+    hidden = _names(each.target for each in nodes if isinstance(each, ast.comprehension))
+    hidden |= _names(each.args for each in nodes if isinstance(each, ast.Lambda))
+    for clause in clauses.intersection(nodes):
+        clauses.remove(clause)
+        with contextlib.suppress(Exception):
+            total *= 1 if clause.ifs or hidden & _names([clause.iter]) else max(1, _length(clause.iter, frame))
+    return total
 
 
 def _statements(node: ast.AST) -> Iterator[ast.stmt]:
@@ -130,10 +156,7 @@ def planned_passes(stack: Sequence[FrameType]) -> int:
         clauses.update(_clauses_around(frame))
         if frame.f_code.co_name in _EXPRESSIONS:
             continue
-        while clauses:
-            clause = clauses.pop()
-            with contextlib.suppress(Exception):
-                total *= 1 if clause.ifs else max(1, _length(clause.iter, frame))
+        total *= _items(clauses, frame) if clauses else 1
         for block in _blocks_around(_tree(frame), frame.f_lineno):
             with contextlib.suppress(Exception):  # Whatever the user's object raises for `len`.
                 match block:

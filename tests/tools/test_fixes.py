@@ -145,6 +145,13 @@ def test_no_workers_are_advised_for_a_data_set_that_changes_within_a_pass(notebo
     assert "num_workers" not in finding(report, "data-bound").fix and "changes within a pass" in flat(report)
 
 
+@pytest.mark.parametrize(("after", "is_safe"), [(5, False), (7, True)])
+def test_a_change_late_in_a_pass_is_told_from_one_after_its_last_batch(notebook, after, is_safe):
+    notebook.run(DATA.format(pause=0.004, value="self.scale * i") + "loader = DataLoader(Subset(data, range(14)), 2)")
+    cell = f"{EPOCHS.format(change='pass')}{BODY}        if len(seen) % 7 == {after % 7}: data.scale *= 0.9"
+    assert ("num_workers" in finding(notebook.magic("profile_fit", cell), "data-bound").fix) is is_safe
+
+
 @pytest.mark.parametrize("data", ["rows", "Subset(rows, range(0, 30_000, 2))"])
 def test_sliced_batches_are_the_loaders_own(notebook, data):
     start = (

@@ -32,6 +32,8 @@ from nbperf.speedups.guard.saved_values import is_plain
 Stamp = tuple[Any, object]
 #: Batched transforms may round differently by this much.
 _ROUNDING = 1e-5
+#: A sample is timed three times, or for so long.
+_TIMING_S = 0.02
 #: Checking is given up where it takes this long, and this share of the loading, in so many batches in a row.
 _QUICK_CHECK_S, _CHECK_SHARE, _MOST_SLOW_CHECKS = 3e-4, 0.4, 4
 
@@ -216,13 +218,11 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
             return None
         try:
             loaded = self._load_stopping(indices)
-            if self._skipped_s is None:
+            self._can_stop = bool(images_in(loaded.batch))
+            if self._can_stop and self._skipped_s is None:
                 self._sample_s, self._skipped_s = self._compare_one(indices[0])
                 self._stored = StoredImages.like(self._dataset, indices, loaded.batch)
-            if images_in(loaded.batch):
-                loaded.skipped_s = self._skipped_s * len(indices)
-            else:
-                self._can_stop = False
+            loaded.skipped_s = self._can_stop * (self._skipped_s or 0.0) * len(indices)
             return loaded
         except Exception:  # The data set uses the transforms' result, or has an error of its own to raise.
             self._can_stop = False
@@ -232,9 +232,9 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
 
     def _compare_one(self, index: int) -> tuple[float, float]:
         """Raise unless a sample comes out as it does without stopping. Returns its time, and what stopping saves."""
-        streams, whole, early = Streams(), [], []
+        streams, whole, early = Streams(), list[Loaded](), list[Loaded]()
         try:
-            for _ in range(3):
+            while len(whole) < 3 and sum(each.samples_s for each in whole) < _TIMING_S:
                 streams.restore()
                 whole.append(self.load([index], default_collate))
                 streams.restore()

@@ -67,8 +67,8 @@ class StoredImages:
         try:
             rows = list(map(operator.index, innermost_indices(self._dataset, indices)))
             array, labels = self._attributes["data"], self._attributes[layout.labels]
-            # After .numpy(), a tensor could never be resized.
-            images = (np.from_dlpack(array) if type(array) is torch.Tensor else array).take(rows, 0)
+            # After .numpy(), a tensor could never be resized. `take` would copy all of CIFAR's transposed array.
+            images = (np.from_dlpack(array) if type(array) is torch.Tensor else array)[rows]
             images = images[:, None] if images.ndim == 3 else np.moveaxis(images, 3 if layout.channels_last else 1, 1)
             are_numbers = type(labels) is torch.Tensor and layout.convert is int
             chosen = labels[torch.tensor(rows, device="cpu")].tolist() if are_numbers else [labels[row] for row in rows]

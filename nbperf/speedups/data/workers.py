@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader
 from nbperf._compat import loading
 from nbperf._compat.patching import Patches
 from nbperf.errors import NbperfError
+from nbperf.speedups.data.batch_order import is_settled
 from nbperf.speedups.data.dataset_writes import first_written
 from nbperf.speedups.data.pinning import leave_shared_memory
 from nbperf.speedups.guard.guard import Guard, Limits
@@ -24,17 +26,19 @@ class DatasetGuard:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._guard = Guard([("dataset", loader.dataset), ("collate_fn", loader.collate_fn)], _LIMITS)
-        self._batches = 0
+        self._batches = self._last = 0
+        with contextlib.suppress(TypeError):  # A data set need not have a length. Another sampler's may draw.
+            self._last = len(loader) if is_settled(loader.batch_sampler) else 0
 
     def begin_pass(self) -> None:
         self._batches = 0
 
     def after_batch(self) -> str:
-        """Why the pass cannot have workers, or nothing. It looks after the first, second, fourth batch and so on."""
+        """Why the pass cannot have workers, or nothing. It looks after batch 1, 2, 4 and so on, and the last."""
         self._batches += 1
         if self._batches == 1:
             return self.why_no_workers()
-        changed = self._guard.change() if self._batches.bit_count() == 1 else ""
+        changed = self._guard.change() if self._batches.bit_count() == 1 or self._batches == self._last else ""
         return changed and f"{changed} changes within a pass, and workers would not see that"
 
     def why_no_workers(self) -> str:

@@ -32,6 +32,8 @@ CACHE, WORKERS, SLICES, BATCHED = "sample cache", "loader workers", "sliced batc
 _TIMED_BATCHES, _TIMED_S = 2, 0.1
 #: About what building a guard takes: at least, and for each item and each byte that it follows.
 _GUARD_S, _ITEM_S, _BYTE_S = 0.006, 1e-5, 1e-9
+#: The first checks load about so many more samples.
+_CHECKED_SAMPLES = 3
 _WORKER_S = 0.1
 #: What is left to load has to take this many times as long as the set-up.
 _PAYBACK = 4
@@ -51,6 +53,8 @@ _JUDGED_BATCHES = 12
 _MOST_CHANGES = 2
 #: With this share of the samples kept, loading the rest here is quicker than a pass through workers.
 _ALMOST_ALL = 0.9
+#: So many passes at a time can each have a batch ready.
+_MOST_READY = 3
 
 
 class BatchSource:
@@ -82,8 +86,8 @@ class BatchSource:
         self._may_keep = self._may_fork = True
         self._changes = self._hits = self._whole_batches = 0
         self._served: list[float] = []
-        #: A batch that has been taken from the cache ahead of its time, after its indices.
-        self._ready: tuple[Sequence[int], Any] | None = None
+        #: The batches that have been taken from the cache ahead of their time, each after its indices.
+        self._ready: collections.deque[tuple[Sequence[int], Any]] = collections.deque(maxlen=_MOST_READY)
 
     # Deciding.
 
@@ -130,8 +134,9 @@ class BatchSource:
         if self.collate is not default_collate and self._collating > 1 - self._collating:
             return self._worth_workers()
         first_pass_s = self.sample_s * max(0, len(self.dataset) - self.batches * self.batch_size)
-        pays = self._left_s - first_pass_s > _PAYBACK * _GUARD_S or UNSURE * self._left_s > _GUARD_S
-        return pays and self._ledger.affords(_GUARD_S, self._horizon_s)
+        cost_s = _GUARD_S + _CHECKED_SAMPLES * self.sample_s
+        pays = self._left_s - first_pass_s > _PAYBACK * cost_s or UNSURE * self._left_s > cost_s
+        return pays and self._ledger.affords(cost_s, self._horizon_s)
 
     def build_guard(self, workers: int) -> None:
         """With ``workers`` of the user's, their start is worth as much as a guard may take."""
@@ -193,7 +198,8 @@ class BatchSource:
         return self.cache is not None and self.cache.has.mean() >= _ALMOST_ALL
 
     def stop_keeping(self, reason: str) -> None:
-        self._may_keep, self.cache, self._ready = False, None, None
+        self._may_keep, self.cache = False, None
+        self._ready.clear()
         self._ledger.decline(CACHE, self.name, reason)
 
     def stop_forking(self, reason: str) -> None:
@@ -214,7 +220,8 @@ class BatchSource:
 
     def release(self) -> None:
         self.close_pool()
-        self.guard = self.fetcher = self.cache = self._ready = None
+        self.guard = self.fetcher = self.cache = None
+        self._ready.clear()
         self._finisher = Finisher()
 
     def judge_cache(self, seconds: float, plain_s: float) -> None:
@@ -252,7 +259,7 @@ class BatchSource:
         cache = self.cache
         if isinstance(cache, ColumnCache) and self._can_look_up(indices) and not cache.missing(indices):
             with contextlib.suppress(Unfinished):  # It is met again in its turn.
-                self._ready = indices, self._finish(lambda: cache.get(indices), random, one_by_one=False)
+                self._ready.append((indices, self._finish(lambda: cache.get(indices), random, one_by_one=False)))
 
     def load(self, indices: Sequence[int], random: np.random.Generator, checks: bool) -> Any:
         """In this process. With ``checks``, a change of the data set since the last batch counts."""
@@ -269,9 +276,10 @@ class BatchSource:
         if not missing:
             self._hits += 1
             self._ledger.apply(CACHE, self.name)
-            ready, self._ready = self._ready, None
-            if ready and ready[0] == indices:
-                return ready[1]
+            for place, (own, batch) in enumerate(self._ready):
+                if own == indices:
+                    del self._ready[place]
+                    return batch
             return self._finish(lambda: cache and cache.get(indices), random, isinstance(cache, SampleCache))
         if not checks and self.guard is not None and not self.guard.holds():
             with self.guard.as_it_was():
@@ -324,7 +332,7 @@ class BatchSource:
         return ColumnCache(size, most, home, int(_GPU_SHARE * machine.gpu_room(home)[0]) if home.type == "cuda" else 0)
 
     def _keep(self, indices: Sequence[int], loaded: Loaded) -> bool:
-        self._ready = None
+        self._ready.clear()
         try:
             with self._finisher.on_stream():
                 self.cache = self.cache or self._new_cache(loaded, len(indices))

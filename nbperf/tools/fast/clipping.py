@@ -46,8 +46,10 @@ def _total_norm(tensors: Any, norm_type: Any = 2.0, *rest: Any) -> tuple[Any, ..
 
 def _scaling(weights: Any, *rest: Any) -> tuple[Any, ...] | None:
     gradients = [each.grad for each in weights] if type(weights) is list else []
-    flat = joined([each for each in gradients if each is not None])
-    return None if flat is None else ([SimpleNamespace(grad=flat)], *rest[:2], False)
+    if (flat := joined(gradients := [each for each in gradients if each is not None])) is None:
+        return None
+    torch.autograd.graph.increment_version(gradients)
+    return [SimpleNamespace(grad=flat)], *rest[:2], False
 
 
 def install(patches: Patches, ledger: Ledger, is_open: Callable[[], bool]) -> None:

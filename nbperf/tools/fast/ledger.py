@@ -43,8 +43,8 @@ class Ledger:
         self.spared_workers = False
         self.updates = self.backwards = self.calls = 0
         self.applied: dict[tuple[str, str], Applied] = {}
-        #: Each with the calls that it is about, and for what is applied, the calls that still use it.
-        self._declined: dict[tuple[str, str], tuple[Declined, str]] = {}
+        #: By the calls that it is about. For what is applied, the calls that still use it.
+        self._declined: dict[tuple[str, str], dict[str, Declined]] = {}
         self._users: dict[tuple[str, str], set[str]] = {}
 
     @property
@@ -124,22 +124,23 @@ class Ledger:
             del self.applied[key], self._users[key]
         elif was_in_use and self.steps:
             reason = f"from step {self.steps + 1:,} on, {reason}"
-        if key not in self._declined and len(self._declined) < _MOST_ENTRIES:
+        if calls not in self._declined.get(key, ()) and len(self._declined) < _MOST_ENTRIES:
             where = self._workload.where(*place) if place else Where()
-            self._declined[key] = Declined(name, target, reason, where), calls
+            self._declined.setdefault(key, {})[calls] = Declined(name, target, reason, where)
 
-    def take_back(self, name: str, target: str) -> None:
+    def take_back(self, name: str, target: str, calls: str) -> None:
         """That it was declined."""
-        self._declined.pop((name, target), None)
+        self._declined.get((name, target), {}).pop(calls, None)
 
     @property
     def declined(self) -> tuple[Declined, ...]:
-        return tuple(
-            structs.replace(each, reason=f"in {calls}, {each.reason}")
-            if calls and self._users.get(key, set()) - {calls}
-            else each
-            for key, (each, calls) in self._declined.items()
-        )
+        """A reason names its calls where others still use the speed-up, or do without it for another."""
+        found = []
+        for key, by_calls in self._declined.items():
+            is_partial = len(set(by_calls.values())) > 1 or self._users.get(key, set()) - by_calls.keys()
+            for calls, each in by_calls.items():
+                found.append(structs.replace(each, reason=f"in {calls}, " * bool(calls and is_partial) + each.reason))
+        return tuple(dict.fromkeys(found))
 
 
 class Entries(NamedTuple):

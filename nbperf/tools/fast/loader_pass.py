@@ -21,11 +21,12 @@ from nbperf._compat import cuda, graphs, loading, modes
 from nbperf._compat.dynamo import untraced
 from nbperf.errors import describe
 from nbperf.observe import loaders
+from nbperf.speedups.data import batch_order
+from nbperf.speedups.data.batch_order import Lookahead
 from nbperf.speedups.data.draws import just_seeded
 from nbperf.speedups.data.fetch import Loaded
 from nbperf.speedups.data.pool import Pool
-from nbperf.tools.fast import batch_order, idle_workers
-from nbperf.tools.fast.batch_order import Lookahead
+from nbperf.tools.fast import idle_workers
 from nbperf.tools.fast.batch_source import CACHE, RECEIVING_S, WORKERS, BatchSource, Unfinished
 from nbperf.tools.fast.ledger import LOADERS, Ledger
 
@@ -146,7 +147,7 @@ class LoaderPass:
         source = self._source
         if self._last_s < _WORTH_READY_S or self._ready_s or self._pool or source.off or source.cache is None:
             return
-        if graphs.started() and modes.is_ordinary() and not cuda.is_capturing():
+        if graphs.started() and modes.is_ordinary() and not (cuda.is_capturing() or torch.is_inference_mode_enabled()):
             began = clock()
             if indices := self._ahead[0] if self._ahead else self._lookahead and self._lookahead.next_indices():
                 source.get_ready(indices, self._random)
@@ -214,7 +215,7 @@ class LoaderPass:
         if threading.get_ident() != self._thread and not source.off:
             source.off = True
             ledger.decline(CACHE, source.name, "another thread takes its batches")
-        was_plain = self._pool is None and not (source.keeps or source.slices)
+        was_plain, fetcher = self._pool is None and not (source.keeps or source.slices), source.fetcher
         try:
             indices, batch = self._next()
         except StopIteration:
@@ -229,7 +230,7 @@ class LoaderPass:
         source.batches += 1
         seconds = clock() - began - (ledger.spent_s - spent)
         self._last_s, self._ready_s = seconds + self._ready_s, 0.0
-        if self._own_workers or not was_plain:
+        if self._own_workers or not was_plain or source.fetcher is not fetcher:
             self._account(len(indices), seconds, gap_s)
         self._handed_out, self._left_at = ledger.plain_clock(), clock()
         return batch

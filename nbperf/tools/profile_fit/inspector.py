@@ -132,7 +132,8 @@ class Inspector:
             return None
         source.calls += 1
         source.seconds += seconds
-        if source.passes <= _CHECKED_PASSES and id(source) in self._guards and not isinstance(subject, DataLoader):
+        is_batch = result is not None and not isinstance(subject, DataLoader)
+        if is_batch and source.passes <= _CHECKED_PASSES and id(source) in self._guards:
             source.no_workers = source.no_workers or self._guards[id(source)][1].after_batch()
         if source.passes > 1 and (isinstance(subject, DataLoader) or id(subject) in self._fresh):
             source.restart_s += seconds

@@ -188,7 +188,7 @@ class CellProfile(Observer):
             self._checked.pop(id(result), None)
             if self._passes[id(subject)] <= _CHECKED_PASSES:
                 self._checked[id(result)] = _CheckedPass(id(subject), DatasetGuard(subject))
-        elif (one := self._checked.get(id(subject))) and not self.no_workers.get(one.loader):
+        elif result is not None and (one := self._checked.get(id(subject))) and not self.no_workers.get(one.loader):
             self.no_workers[one.loader] = one.guard.after_batch()
 
     def sites(self) -> list[Site]:

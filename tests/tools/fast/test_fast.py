@@ -137,6 +137,17 @@ def test_a_short_cell_gets_no_guard_and_no_workers(notebook, monkeypatch):
     assert {each.name for each in notebook.magic("fast", TRAIN).applied} <= {"fused optimizer"}
 
 
+def test_a_few_slow_samples_are_loaded_once_each(notebook):
+    notebook.run("class Volumes(list):\n    def __getitem__(self, i): time.sleep(0.15); return i")
+    notebook.run("loader = torch.utils.data.DataLoader(Volumes(range(6)))")
+    with (
+        mock.patch.object(time, "sleep", wraps=time.sleep) as sleep,
+        mock.patch.object(batch_source, "SampleGuard") as guard,
+    ):
+        notebook.magic("fast", "for _ in loader: pass")
+    assert sleep.call_count == 6 and not guard.called
+
+
 def test_a_cache_that_is_slower_than_loading_is_given_up(notebook, monkeypatch):
     get = batch_source.ColumnCache.get
     monkeypatch.setattr(batch_source.ColumnCache, "get", lambda *args: time.sleep(0.04) or get(*args))
@@ -174,13 +185,22 @@ def test_a_loops_length_is_worked_out_only_where_that_has_no_effect(notebook, be
         ("[plan() for i in range(n) if i == 0]", 5),
         ("sum(plan() for _ in iter('ab'))", 5),
         ("(lambda: plan())()", 5),
+        ("sum(each for each in rows)", 15),
+        ("{k: [plan() for _ in groups[k]] for k in groups}", 10),
+        ("(lambda k: [plan() for _ in groups[k]])(0)", 5),
+        ("mean(plan() for _ in range(n))", 35),
     ],
 )
 def test_a_comprehension_counts_as_a_loop_around_its_items(notebook, statement, planned):
     notebook.shell.user_ns["ledger"] = Ledger(Workload(), tuple, 0, None)
     notebook.run("seen = set()\ndef plan():\n    seen.add(ledger.planned()[0])\n    return 1")
+    notebook.run("import collections; groups, k = collections.defaultdict(list, {0: [1], 1: [1]}), 9")
+    notebook.run(
+        "class Fetching(list):\n    __len__, __iter__ = lambda self: 3, lambda self: iter(plan, 1)\nrows = Fetching()"
+    )
+    notebook.run("def mean(items, n=100): return sum(items)")
     notebook.run(f"def fit(n):\n    for _ in range(5):\n        {statement}\nfit(7)")
-    assert notebook["seen"] == {planned}
+    assert notebook["seen"] == {planned} and len(notebook["groups"]) == 2
 
 
 def test_what_evaluation_does_without_is_not_said_to_have_ended_for_training():
@@ -195,6 +215,9 @@ def test_what_evaluation_does_without_is_not_said_to_have_ended_for_training():
     for each in (training, evaluation):
         each.decline("graphs", "no room")
     reasons = ["in training, too sensitive", "in evaluation, no gain", "from step 10 on, no room"]
+    assert [each.reason for each in ledger.declined] == reasons
+    training.decline("16 bits", "a sine")
+    reasons.insert(2, "in training, from step 10 on, a sine")
     assert [each.reason for each in ledger.declined] == reasons and len(ledger.applied) == 3
 
 

@@ -7,6 +7,7 @@ import random
 import signal
 import textwrap
 import threading
+import tracemalloc
 from unittest import mock
 
 import numpy as np
@@ -18,6 +19,7 @@ from nbperf.sandbox.stand_ins import Rewinding
 from nbperf.speedups.data import finishing, sample_guard
 from nbperf.speedups.data.cache import ColumnCache
 from nbperf.speedups.data.fetch import Fetcher
+from nbperf.speedups.data.pipelines import Images
 from nbperf.speedups.data.pool import Pool
 from nbperf.speedups.data.stored_images import StoredImages
 from nbperf.tools.fast import loader_pass
@@ -108,7 +110,25 @@ def test_a_kept_batch_is_taken_once_and_right_after_the_update(twins, notebook, 
     taken, get = [], ColumnCache.get
     monkeypatch.setattr(ColumnCache, "get", lambda *args: taken.append(notebook["phase"]) or get(*args))
     twins("", cell("phase = 'first'", "phase = 'update'; opt.step(); opt.step(); phase = 'after'"))
-    assert taken[-27:] == (["first"] + ["update"] * 8) * 3
+    assert taken[-27:] == (["first"] + ["update"] * 7 + ["after"]) * 3
+
+
+@pytest.mark.parametrize("batches", ["zip(loader, loader)", "DataLoader(data, 8, True, drop_last=True)"])
+def test_no_batch_is_finished_in_vain(twins, monkeypatch, batches):
+    taken, get = [], ColumnCache.get
+    monkeypatch.setattr(ColumnCache, "get", lambda cache, rows: taken.append(tuple(rows)) or get(cache, rows))
+    twins("", cell("pass", "opt.step()").replace("in loader", f"in {batches}"))
+    assert len(set(taken)) == len(taken) > 20 and {len(each) for each in taken} <= {8, 4 * ("zip" in batches)}
+
+
+def test_a_data_set_may_grow_after_its_last_batch(twins):
+    grow = "if len(seen) == 32: data.x = torch.cat([data.x, data.x[:8]])"
+    assert CACHE in twins("data.x = data.x[:64]", cell("pass", f"opt.step()\n        {grow}")).names
+
+
+def test_an_update_may_be_made_in_inference_mode(twins):
+    step = twins.step.replace("opt.step()", "with torch.inference_mode(): opt.step()")
+    assert CACHE in twins("opt = torch.optim.SGD(model.parameters(), 0.02)", twins.loop("pass", step)).names
 
 
 def test_a_samplers_own_generator_is_not_asked_ahead(twins):
@@ -530,7 +550,7 @@ def stored(kind, shape=(12, 14, 3), transform=T.ToTensor(), labels=list, **other
     made = kind.__new__(kind)
     datasets.VisionDataset.__init__(made, '', transform=transform)
     made.data = np.random.randint(0, 256, (68, *shape), 'u1')
-    made.data = torch.tensor(made.data) if issubclass(kind, datasets.MNIST) else made.data
+    made.data = torch.tensor(made.data) if issubclass(kind, datasets.MNIST) else np.asfortranarray(made.data)
     made.targets = made.labels = labels([i % 7 for i in range(68)])
     vars(made).update(others)
     return made
@@ -568,6 +588,18 @@ def test_images_are_taken_straight_from_torchvisions_array(twins, monkeypatch, d
     monkeypatch.setattr(StoredImages, "batch", lambda *args: taken.append(found := batch(*args)) or found)
     twins(STORED.format(dataset, 0), cell("pass", f"seen.append([each.clone() for each in batch])\n        {step}"))
     assert all(taken) and (len(taken) > 5 if direct else not taken)
+
+
+@pytest.mark.full(frameworks=False)
+def test_a_batch_of_stored_images_copies_only_its_own_rows(twins, notebook):
+    notebook.run(f"import numpy as np; from torch.utils.data import *{STORED.format('stored(datasets.CIFAR10)', 0)}")
+    data, (images, labels) = notebook["data"], next(iter(notebook["loader"]))
+    stored = StoredImages.like(data, range(8), [Images((images * 255).round().byte(), [data.transform]), labels])
+    tracemalloc.start()
+    stored.batch([3, 5])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < data.data.nbytes / 2
 
 
 @pytest.mark.full(frameworks=False)

@@ -80,4 +80,5 @@ def test_a_profiler_in_the_cell_sees_the_optimizers_labels(twins, setting):
 def test_clipping_gives_the_same_norm_and_gradients(twins, monkeypatch, arguments, in_one_piece):
     monkeypatch.setattr(clipping, "_FEWEST", 2)
     step = twins.step.replace("opt.step", f"seen.append(nn.utils.clip_grad_norm_({arguments}).item())\nopt.step")
+    step += "seen.append(all(each.grad._version for each in model.head.parameters()))\n"
     assert (clipping.CLIPPING in twins("", twins.loop("pass", step)).names) is in_one_piece

@@ -31,7 +31,7 @@ class Lookahead:
     """Stands in for a batch sampler, for one pass. The loop may still change the size of a batch that has been seen."""
 
     def __init__(self, batches: data.BatchSampler) -> None:
-        self._batches = batches
+        self._batches, self._left = batches, len(batches.sampler)  # type: ignore[arg-type]
         self.sampler: Any = itertools.tee(itertools.chain.from_iterable([batches.sampler]), 1)[0]
 
     @staticmethod
@@ -49,7 +49,10 @@ class Lookahead:
         return self._batches.drop_last
 
     def __iter__(self) -> Iterator[list[int]]:
-        return data.BatchSampler.__iter__(self)  # type: ignore[arg-type]
+        for indices in data.BatchSampler.__iter__(self):  # type: ignore[arg-type]
+            self._left -= len(indices)
+            yield indices
 
     def next_indices(self) -> list[int]:
-        return list(itertools.islice(self.sampler.__copy__(), self.batch_size))
+        """Only of a full batch. At its end, a sampler looks at the data set's length again."""
+        return list(itertools.islice(self.sampler.__copy__(), self.batch_size * (self.batch_size <= self._left)))
