@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch.amp import GradScaler
 from torch.optim import Optimizer
@@ -16,6 +18,17 @@ def global_hooks() -> list[object]:
     """Those that run around every optimizer's step, without nbperf's own."""
     hooks = (hook for table in _HOOKS for hook in table.values()) if any(_HOOKS) else ()
     return [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("nbperf.")]
+
+
+def only_updates(optimizer: Any) -> bool:
+    """Whether its ``step`` runs nothing but torch's own code, and so changes only weights, gradients and its state."""
+    if not (isinstance(optimizer, Optimizer) and type(optimizer).__module__.startswith("torch.optim.")):
+        return False
+    step = vars(optimizer).get("step", type(optimizer).step)  # A scheduler wraps it there.
+    while getattr(step, "__globals__", {}).get("__name__", "").startswith("torch."):
+        step = getattr(step, "__wrapped__", None)
+    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or global_hooks()
+    return step is None and not hooks
 
 
 def takes_scaled_gradients(optimizer: Optimizer) -> None:

@@ -95,7 +95,7 @@ def fused_sgd(name: str, lists: Lists, options: dict[str, Any]) -> bool:
     weights, gradients, buffers = lists[0], lists[1], lists[2] if options["momentum"] else []
     if any(each is None for each in buffers) or not _fits_kernel([weights, gradients, buffers]):
         return False
-    if options["nesterov"] and not options["weight_decay"] and weights[0].is_cuda:
+    if options["nesterov"] and not options["weight_decay"] and (weights[0].is_cuda or options.get("foreach")):
         return False  # torch's usual kernels then leave the momentum in the gradients, where the loop can see it.
     settings = {each: options[each] for each in ("weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize")}
     torch._fused_sgd_(weights, gradients, buffers, is_first_step=False, **settings)

@@ -175,8 +175,10 @@ class Audit:
     def run(self, call: Callable[[], Any]) -> Any:
         callbacks = dynamo.compile_callbacks(lambda *why: self._compile(True), lambda *why: self._compile(False))
         watching = dispatch.watching(self._operator)
+        earlier = self.events
         with noting_events(self._backward) as self.events, callbacks, watching, self.python.active():
             result = call()
+        self.events[:0] = earlier
         if self.python.effect and not self.problem:
             self.problem = f"it calls `{self.python.effect}`, which a replay would not{at(self.python.place)}"
         if self._whole_step:

@@ -45,7 +45,8 @@ class StepAudit:
         statements, trace = one.statements, self._trace
         assert trace is not None
         if statements.at_top:
-            trace.variables = {code: {*statements.given, *statements.bound} for code in nested_code(statements.code)}
+            codes = (code for part in statements.parts for code in nested_code(part.code))
+            trace.variables = {code: {*statements.given, *statements.bound} for code in codes}
         given = enumerate(zip(statements.given, one.values, strict=True))
         roots = [pair for place, pair in given if place not in one.places]
         guard = Guard(roots, dataclasses.replace(limits(), updates=False), trace)
@@ -82,8 +83,7 @@ class StepAudit:
                 streams, inputs = guard.streams(), _condition(one)
         if self.obstacle:
             return one.run()
-        with audit.python.active() if guard is None else contextlib.nullcontext():
-            results = one.run() if guard is None else audit.run(one.run)
+        results = one.run(audit.run if guard else lambda part: audit.python.active()(part)())
         with self._concluding(audit):
             _check_effects(audit)
             if guard is not None and self._trace is not None:
@@ -119,28 +119,35 @@ class StepAudit:
 
     def _outcome(self, one: Pass, run: Callable[[Pass], dict[str, Any]]) -> list[list[torch.Tensor | None]]:
         assert self.guard is not None
+        weights, between = self.guard.all_weights, list[torch.Tensor | None]()
         with self.trial(one) as own:
+            own.update = lambda: between.extend(None if each.grad is None else each.grad.clone() for each in weights)
             results = [each.detach().clone() for each in autograd.tensors_in(run(own))]
             state = [each.clone() for group in self._state for each in group]
             return [
                 *([each] for each in (*results, *state)),
-                list(map(gradient, (*self.guard.all_weights, *own.inputs))),
+                list(map(gradient, (*weights, *own.inputs))),
+                between,
             ]
 
     def record(self, one: Pass) -> StepGraph:
         """A graph that has been checked on this pass. It has no effect, and may raise ``Unfit`` or ``Strayed``."""
         guard, trace = self.guard, self._trace
         assert guard is not None and trace is not None
-        audit, reads, versions = Audit(whole_step=False), False, list(map(autograd.version, guard.tensors))
-        audit.python = CallTrace(within=trace)
+        audit, reads, versions = Audit(whole_step=False), list[bool](), list(map(autograd.version, guard.tensors))
+        audit.python, found_there = CallTrace(within=trace), list[list[torch.Tensor]]()
+
+        def run_part(part: Callable[[], None]) -> None:
+            found_there.append([each.grad for each in guard.all_weights if each.grad is not None])
+            audit.touched.clear()
+            audit.run(part)
+            reads.append(any(each.data_ptr() in audit.touched for each in found_there[-1]))
 
         def audited(own: Pass) -> dict[str, Any]:
-            nonlocal reads
-            before, inputs = [each.grad for each in guard.all_weights if each.grad is not None], _condition(own)
-            results: dict[str, Any] = audit.run(own.run)
+            inputs, results = _condition(own), own.run(run_part)
             _check_effects(audit)
             _check_pass(own, inputs, results, guard, audit)
-            reads = any(each.data_ptr() in audit.touched for each in before)
+            _check_dropped(results, found_there, guard)
             return results
 
         expected = self._outcome(one, audited)
@@ -175,6 +182,14 @@ def _check_effects(audit: Audit) -> None:
         raise Unfit("it steps an optimizer")
     if audit.wait:
         raise Unfit(audit.wait[0])
+
+
+def _check_dropped(results: dict[str, Any], gradients: list[list[torch.Tensor]], guard: Guard) -> None:
+    """``gradients`` has those that each part has found. A replay knows only the last part's, and only themselves."""
+    memory, known = {memory_of(each) for found in gradients for each in found}, set(map(id, gradients[-1]))
+    left = (each for each in autograd.flatten(list(results.values()), guard.knows)[0] if torch.is_tensor(each))
+    if any(id(each) not in known and each.numel() and memory_of(each) in memory for each in left):
+        raise Unfit("one of its variables shares its memory with an earlier gradient")
 
 
 def _check_pass(one: Pass, before: object, results: dict[str, Any], guard: Guard, audit: Audit) -> None:

@@ -1,11 +1,11 @@
-"""Some statements of a training step, with their backward pass, as one CUDA graph."""
+"""Some statements of a training step, with their backward pass, as a CUDA graph for each of their parts."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,8 @@ from nbperf._compat.interrupts import deferred
 from nbperf.speedups.calls import Unfit
 from nbperf.speedups.graphs.graph import gradient, is_input
 from nbperf.speedups.graphs.module_audit import by_dtype, nodes_behind
-from nbperf.speedups.graphs.step_source import Statements
+from nbperf.speedups.graphs.module_graph import Gradients
+from nbperf.speedups.graphs.statements import Around, Statements
 from nbperf.speedups.guard.call_trace import CallTrace
 from nbperf.speedups.guard.guard import Guard
 from nbperf.speedups.guard.saved_values import is_plain
@@ -35,17 +36,19 @@ class Pass:
     values: Sequence[Any]
     #: Which of the values are tensors that are new in each pass.
     places: Sequence[int]
+    #: Makes the update between two parts.
+    update: Callable[[], object] = lambda: None
 
     @property
     def inputs(self) -> list[torch.Tensor]:
         return [self.values[place] for place in self.places]
 
-    def run(self) -> dict[str, Any]:
-        return self.statements.run(self.names, self.values)
+    def run(self, around: Around = lambda part: part()) -> dict[str, Any]:
+        return self.statements.run(self.names, self.values, around, self.update)
 
     @contextlib.contextmanager
     def apart(self, weights: Tensors) -> Iterator[Pass]:
-        """The same pass on copies of the inputs and the gradients, whose variables and gradients then go again."""
+        """The same pass on copies of the inputs and the gradients, and without an update. Nothing of it stays."""
         values, statements, before = list(self.values), self.statements, list(map(gradient, weights))
         for place, each in zip(self.places, self.inputs, strict=True):
             values[place] = each.detach().clone().requires_grad_(each.requires_grad)
@@ -114,66 +117,119 @@ def _among(tensor: object, tensors: Tensors) -> bool:
     return any(tensor is each for each in tensors)
 
 
+class _PartGraph:
+    """A replay lists the gradients that were there, and then copies of all that is new."""
+
+    def __init__(
+        self, part: Callable[[], None], weights: Tensors, reads: bool, device: torch.device, pool: Any
+    ) -> None:
+        self._weights, self._before = weights, list(map(gradient, weights))
+        self._read = [index for index, each in enumerate(self._before) if each is not None and reads]
+        self._read_tensors: Any = [self._before[index] for index in self._read]
+        self._read_groups = _groups(self._read_tensors)
+        self._replay, self._packed = graphs.record(device, functools.partial(self._packing, part), pool)
+        self.tensors: list[Any] = [*self._before, *self._in_one_piece]
+        self._places = {id(each): index for index, each in enumerate(self.tensors) if each is not None}
+        self._first_single = len(self.tensors)
+        self._left = [self.place(each.grad) for each in weights]
+
+    def _packing(self, part: Callable[[], None]) -> Gradients:
+        """New gradients are then copied in one piece."""
+        part()
+        old, now = set(map(id, self._before)), (each.grad for each in self._weights)
+        new = {id(each): each for each in now if each is not None and id(each) not in old and each.is_contiguous()}
+        self._in_one_piece = list(new.values())
+        packed = Gradients(self._in_one_piece)
+        with torch.no_grad():
+            _copy(packed.places, self._in_one_piece, _groups(self._in_one_piece))
+        return packed
+
+    def place(self, tensor: torch.Tensor | None) -> int | None:
+        """Where a replay is to list it."""
+        if tensor is not None and id(tensor) not in self._places:
+            self._places[id(tensor)] = len(self.tensors)
+            self.tensors.append(tensor)
+        return self._places.get(id(tensor))
+
+    def add_input(self, tensor: torch.Tensor, place: int) -> None:
+        self._places[id(tensor)] = place
+
+    def finish(self) -> None:
+        self._singles = [each.detach() for each in self.tensors[self._first_single :]]
+        self._single_groups = _groups(self._singles)
+        del self.tensors, self._places, self._before
+
+    def __call__(self) -> list[Any]:
+        before = list(map(gradient, self._weights))
+        read: Any = [before[index] for index in self._read]
+        with torch.no_grad():
+            _copy(self._read_tensors, read, self._read_groups)
+            self._replay()
+            _copy(read, self._read_tensors, self._read_groups)
+            singles = list(map(torch.empty_like, self._singles))
+            _copy(singles, self._singles, self._single_groups)
+            tensors = [*before, *self._packed.copies(), *singles]
+        left = [None if index is None else tensors[index] for index in self._left]
+        if not all(map(operator.is_, left, before)):
+            for weight, new in zip(self._weights, left, strict=True):
+                weight.grad = new
+        return tensors
+
+
 class StepGraph:
-    """Building one changes nothing. ``written`` is what such a pass changes in place, apart from gradients."""
+    """Building one changes nothing.
 
-    def __init__(self, one: Pass, guard: Guard, trace: CallTrace, written: Tensors, reads_gradients: bool) -> None:
-        self._weights, self._written, self.trace = guard.all_weights, written, CallTrace(within=trace)
-        device = (one.inputs or guard.tensors)[0].device
-        graphs.renew_accumulators(self._weights)
+    ``written`` is what such a pass changes in place, apart from gradients. ``reads`` says of each part whether it uses
+    the gradients that were there before it.
+    """
+
+    def __init__(self, one: Pass, guard: Guard, trace: CallTrace, written: Tensors, reads: Sequence[bool]) -> None:
+        weights, self._written, self.trace = guard.all_weights, written, CallTrace(within=trace)
+        device, pool = (one.inputs or guard.tensors)[0].device, graphs.new_pool()
+        self._parts: list[_PartGraph] = []
+
+        def record(part: Callable[[], None]) -> None:
+            traced = self.trace.active()(part)
+            self._parts.append(_PartGraph(traced, weights, reads[len(self._parts)], device, pool))
+
+        graphs.renew_accumulators(weights)
         try:
-            with one.apart(self._weights) as fixed, fresh_casts():
-                before = list(map(gradient, self._weights))
-                run = functools.partial(self._traced, fixed)
-                self._replay, results = graphs.record(device, run, graphs.new_pool())
-                self._describe(results, fixed.inputs, before, guard, reads_gradients)
+            with one.apart(weights) as fixed, fresh_casts():
+                self._describe(fixed.run(record), fixed.inputs, guard)
+            for each in self._parts:
+                each.finish()
         finally:
-            graphs.renew_accumulators(self._weights)
+            graphs.renew_accumulators(weights)
 
-    def _traced(self, one: Pass) -> dict[str, Any]:
-        with self.trace.active():
-            return one.run()
-
-    def _describe(self, results: dict[str, Any], inputs: Tensors, before: list[Any], guard: Guard, reads: bool) -> None:
-        """A replay lists the inputs, the gradients that were there, and then copies of all that is new."""
-        leaves, self._structure = autograd.flatten(results, guard.knows)
-        self._read = [index for index, each in enumerate(before) if each is not None and reads]
-        tensors = [*inputs, *before]
-        places = {id(each): index for index, each in enumerate(tensors) if each is not None}
-
-        def place(tensor: torch.Tensor | None) -> int | None:
-            if tensor is not None and id(tensor) not in places:
-                places[id(tensor)] = len(tensors)
-                tensors.append(tensor)
-            return places.get(id(tensor))
-
-        own = [id(each) in places or (torch.is_tensor(each) and not guard.knows(each)) for each in leaves]
-        self._leaves = [
-            (place(each), None) if is_own else (None, each) for each, is_own in zip(leaves, own, strict=True)
+    def _describe(self, results: dict[str, Any], inputs: Tensors, guard: Guard) -> None:
+        """By places in what the last part lists. The inputs come after that."""
+        last, (leaves, self._structure) = self._parts[-1], autograd.flatten(results, guard.knows)
+        for index, each in enumerate(inputs):
+            last.add_input(each, index - len(inputs))
+        own = [
+            torch.is_tensor(each) and (_among(each, [*inputs, *last.tensors]) or not guard.knows(each))
+            for each in leaves
         ]
-        self._left = [place(each.grad) for each in self._weights]
-        first = len(inputs) + len(before)
-        live = [i for i, each in enumerate(tensors) if not len(inputs) <= i < first and each.requires_grad]
-        self._spent = [index for index in live if not tensors[index].is_leaf]
-        self._own_leaves = [(index, place(tensors[index].grad)) for index in live if tensors[index].is_leaf]
+        self._leaves = [
+            (last.place(each), None) if is_own else (None, each) for each, is_own in zip(leaves, own, strict=True)
+        ]
+        listed = [*last.tensors, *inputs]
+        live = {last.place(each): each for each in listed if each is not None and each.requires_grad}
+        self._spent: Any = [index for index, each in live.items() if not each.is_leaf]
+        self._own_leaves: Any = [(index, last.place(each.grad)) for index, each in live.items() if each.is_leaf]
         self._inputs = [each.detach() for each in inputs]
-        self._before = [before[index] for index in self._read]
-        self._new = [each.detach() for each in tensors[first:]]
-        self._before_groups, self._new_groups = _groups(self._before), _groups(self._new)
         self._token = torch.empty(0, device="cpu", requires_grad=True)
 
     def __call__(self, one: Pass) -> dict[str, Any]:
-        inputs, before = one.inputs, list(map(gradient, self._weights))
-        read, new = [before[index] for index in self._read], list(map(torch.empty_like, self._new))
+        inputs = one.inputs
         with torch.no_grad():
             for fixed, each in zip(self._inputs, inputs, strict=True):
                 fixed.copy_(each)
-            _copy(self._before, read, self._before_groups)
-            self._replay()
-            _copy(read, self._before, self._before_groups)
-            _copy(new, self._new, self._new_groups)
+        for part in self._parts[:-1]:
+            part()
+            one.update()
+        tensors = [*self._parts[-1](), *inputs]
         torch.autograd.graph.increment_version(self._written)
-        tensors = [*inputs, *before, *new]
         if self._spent:
             with torch.enable_grad():
                 spent = _Spent.apply(self._token, [tensors[index] for index in self._spent])
@@ -181,10 +237,6 @@ class StepGraph:
                 tensors[index] = each
         for index, grad in self._own_leaves:
             tensors[index].requires_grad_().grad = None if grad is None else tensors[grad]
-        left = [None if index is None else tensors[index] for index in self._left]
-        if not all(map(operator.is_, left, before)):
-            for weight, new_grad in zip(self._weights, left, strict=True):
-                weight.grad = new_grad
         results: dict[str, Any] = autograd.unflatten(
             [value if index is None else tensors[index] for index, value in self._leaves], self._structure
         )

@@ -8,6 +8,9 @@ The statements stay where they are, on their own lines::
         loss = ...
         loss.backward()
         step.is_on and step.ended()
+
+A GAN uses the generator's output on both sides of the critic's update. Two such runs of statements get a common switch,
+and their own ones count only once that is off.
 """
 
 from __future__ import annotations
@@ -19,16 +22,14 @@ import inspect
 import itertools
 import linecache
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
-from types import CodeType, FunctionType
+from collections.abc import Callable, Iterator, Sequence, Set
+from types import CodeType
 from typing import Any
 
-import torch
-
 from nbperf._compat import dynamo
-from nbperf.observe.usercode import Place, nested_code, parse_cell
+from nbperf.observe.usercode import nested_code, parse_cell
 from nbperf.observe.variables import flow
+from nbperf.speedups.graphs.statements import Part, Statements
 
 #: A statement that calls one of these works on the host, and so runs as it is.
 _ON_HOST = re.compile(
@@ -41,40 +42,6 @@ _PLAIN = (ast.Assign, ast.AugAssign, ast.Expr, ast.With, ast.For, ast.Pass)
 _LAZY = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
 _FUTURES = __future__.annotations.compiler_flag
 _MARK = "nbperf step "
-
-
-@dataclass(frozen=True)
-class Statements:
-    code: CodeType
-    #: The variables that they read, and those that they bind for other code.
-    given: tuple[str, ...]
-    bound: tuple[str, ...]
-    place: Place
-    #: Whether those variables are globals. Otherwise ``code`` is a function of them.
-    at_top: bool
-    #: Those of ``given`` that stand for a call such as ``x.to(device)``, each with its ``x`` and that call.
-    moves: dict[str, tuple[str, CodeType]]
-
-    def values(self, names: dict[str, Any], variables: Mapping[str, Any]) -> list[Any] | None:
-        """Those of ``given``, or ``None`` where one is missing."""
-        if any(type(variables.get(batch)) is not torch.Tensor for batch, _ in self.moves.values()):
-            return None
-        try:
-            return [eval(self.moves[n][1], names, variables) if n in self.moves else variables[n] for n in self.given]
-        except Exception:  # The statements raise it themselves.
-            return None
-
-    def run(self, names: dict[str, Any], values: Sequence[Any]) -> dict[str, Any]:
-        """Where the variables are globals, they have to hold ``values`` already."""
-        if not self.at_top:
-            return dict(zip(self.bound, FunctionType(self.code, names)(*values), strict=True))
-        try:
-            names.update(pair for pair in zip(self.given, values, strict=True) if pair[0] in self.moves)
-            exec(self.code, names)
-        finally:
-            for name in self.moves:
-                names.pop(name, None)
-        return {name: names[name] for name in self.bound if name in names}
 
 
 def _calls(node: ast.AST, but: Sequence[ast.Call] = ()) -> list[str]:
@@ -109,6 +76,21 @@ def _is_plain(node: ast.AST) -> bool:
     return isinstance(node, _PLAIN) or not isinstance(node, ast.stmt)
 
 
+def _optimizer(statement: ast.stmt) -> ast.expr | None:
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(owner, "step"), [], [])) if re.fullmatch(r"[\w.]+", ast.unparse(owner)):
+            return owner if _is_plain(owner) else None
+    return None
+
+
+def _belong_together(first: list[ast.stmt], update: list[ast.stmt], second: list[ast.stmt]) -> bool:
+    if len(update) != 1 or (optimizer := _optimizer(update[0])) is None:
+        return False
+    bound = set(flow(*first)[1])
+    train = any(map(_takes_gradient, first)) and any(map(_takes_gradient, second))
+    return train and not bound.isdisjoint(flow(*second)[0]) and bound.isdisjoint(_names(optimizer))
+
+
 def _loops(node: ast.AST) -> list[ast.For]:
     return [each for each in ast.walk(node) if isinstance(each, ast.For)]
 
@@ -140,6 +122,13 @@ def _counters(loop: ast.AST) -> set[str]:
     return set()
 
 
+def _trimmed(run: list[ast.stmt]) -> tuple[list[ast.stmt], list[ast.stmt], list[ast.stmt]]:
+    """Those at its start that launch no kernel, the rest, and those at its end."""
+    works = [i for i, each in enumerate(run) if any(not name.endswith(".zero_grad") for name in _calls(each))]
+    start, end = (works[0], works[-1] + 1) if works else (0, 0)
+    return run[:start], run[start:end], run[end:]
+
+
 class _Scope:
     """A function or a top-level statement, which ``rewrite`` changes in place."""
 
@@ -168,42 +157,65 @@ class _Scope:
             moves = [repeats and self._may_move(each, counters) for each in block]
             is_step = any(_takes_gradient(each) for each in itertools.compress(block, moves))
             moves = [each and is_step for each in moves]
-            new: list[ast.stmt] = []
-            for moved, pairs in itertools.groupby(zip(block, moves, strict=True), lambda pair: pair[1]):
-                run = [each for each, _ in pairs]
-                new += self._switched(run) if moved else run
+            groups = itertools.groupby(zip(block, moves, strict=True), lambda pair: pair[1])
+            runs, new = [(moved, [each for each, _ in pairs]) for moved, pairs in groups], list[ast.stmt]()
+            while runs:
+                moved, run = runs.pop(0)
+                if moved and len(runs) > 1 and _belong_together(run, runs[0][1], runs[1][1]):
+                    new += self._joined(run, runs.pop(0)[1][0], runs.pop(0)[1])
+                else:
+                    new += self._switched(run) if moved else run
                 for each in () if moved else run:
                     if isinstance(each, (ast.For, ast.While, ast.If, ast.With)):
                         self.rewrite(each, counters, repeats)
             block[:] = new
 
-    def _switched(self, run: list[ast.stmt]) -> list[ast.stmt]:
-        calls = [_calls(each) for each in run]
-        works = [i for i, names in enumerate(calls) if any(not name.endswith(".zero_grad") for name in names)]
-        if not works:
+    def _switched(self, run: list[ast.stmt], condition: str = "True") -> list[ast.stmt]:
+        before, inside, after = _trimmed(run)
+        if not inside:
             return run
-        inside = run[works[0] : works[-1] + 1]
-        statements, step = self._lifted(inside), repr(f"{_MARK}{len(self.found)}")
+        return [*before, self._switch(self._lifted([inside]), condition, lambda _: inside), *after]
+
+    def _joined(self, first: list[ast.stmt], update: ast.stmt, second: list[ast.stmt]) -> list[ast.stmt]:
+        (before, *start), (*end, after) = _trimmed(first), _trimmed(second)
+        first, second = [*start[0], *start[1]], [*end[0], *end[1]]
+
+        def apart(step: str) -> list[ast.stmt]:
+            return [*self._switched(first, f"not {step}.is_on"), update, *self._switched(second, f"not {step}.is_on")]
+
+        return [*before, self._switch(self._lifted([first, second], _optimizer(update)), "True", apart), *after]
+
+    def _switch(self, statements: Statements, condition: str, otherwise: Callable[[str], list[ast.stmt]]) -> ast.stmt:
+        """``otherwise`` gives the statements as written, from the expression for this step."""
+        step = repr(f"{_MARK}{len(self.found)}")
         self.found.append(statements)
         taken = "pass" if self._at_top else f"[{', '.join(statements.bound)}] = {step}.results()"
-        switch: Any = _on_line(f"if {step}.is_on and {step}.takes(): {taken}", inside[0].lineno)
+        switch: Any = _on_line(f"if {condition} and {step}.is_on and {step}.takes(): {taken}", statements.place[1])
+        inside = otherwise(step)
         switch.orelse = [*inside, _on_line(f"{step}.is_on and {step}.ended()", inside[-1].lineno)]
-        return [*run[: works[0]], switch, *run[works[-1] + 1 :]]
+        return switch  # type: ignore[no-any-return]
 
-    def _lifted(self, inside: list[ast.stmt]) -> Statements:
-        inside, moves = self._without_moves(inside)
-        (read, bound), first, name = flow(*inside), inside[0].lineno, self._code.co_name
-        given = [each for each in read if each in self._variables or each in moves]
+    def _lifted(self, runs: list[list[ast.stmt]], optimizer: ast.expr | None = None) -> Statements:
+        copies, moves = self._without_moves([each for run in runs for each in run])
+        parts = (self._part(run, moves.keys()) for run in (copies[: len(runs[0])], copies[len(runs[0]) :]) if run)
+        place = self._code.co_filename, runs[0][0].lineno, self._code.co_name
+        return Statements(tuple(parts), self._expression(optimizer) if optimizer else None, place, self._at_top, moves)
+
+    def _expression(self, node: ast.expr) -> CodeType:
+        return compile(ast.Expression(node), self._code.co_filename, "eval", dont_inherit=True)
+
+    def _part(self, inside: list[ast.stmt], moved: Set[str]) -> Part:
+        read, bound = flow(*inside)
+        given = [each for each in read if each in self._variables or each in moved]
         if self._at_top:
             code = _compiled(inside, self._code)
         else:
             in_loops = {name for each in inside for loop in _loops(each) for name in _own_variables(loop)}
             bound = [each for each in bound if each in self._read and each not in in_loops]
-            function: Any = _on_line(f"def step({', '.join(given)}): pass", first)
+            function: Any = _on_line(f"def step({', '.join(given)}): pass", inside[0].lineno)
             function.body = [*inside, _on_line(f"return [{', '.join(bound)}]", inside[-1].lineno)]
             code = next(each for each in _compiled([function], self._code).co_consts if isinstance(each, CodeType))
-        place = self._code.co_filename, first, name
-        return Statements(code.replace(co_name=name), tuple(given), tuple(bound), place, self._at_top, moves)
+        return Part(code.replace(co_name=self._code.co_name), tuple(given), tuple(bound))
 
     def _without_moves(self, inside: list[ast.stmt]) -> tuple[list[ast.stmt], dict[str, tuple[str, CodeType]]]:
         """A copy with a variable for each move to the GPU that can be made first: that of a batch with no other use."""
@@ -213,7 +225,7 @@ class _Scope:
             uses = sum(isinstance(each, ast.Name) and each.id == batch for each in ast.walk(block))
             if uses == sum(name == batch for name, _ in found) and not _names(call) & stored:
                 name = f"{batch}_on_the_gpu_{len(moves)}"
-                moves[name] = batch, compile(ast.Expression(call), self._code.co_filename, "eval", dont_inherit=True)
+                moves[name] = batch, self._expression(call)
                 others[call] = ast.copy_location(ast.Name(name, ast.Load()), call)
         return _Replacing(others).visit(block).body, moves
 

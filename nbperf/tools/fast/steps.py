@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import statistics
 import sys
 import types
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from nbperf._compat import autograd, cuda, dynamo, graphs, modes
+from nbperf._compat import autograd, cuda, dynamo, graphs, modes, optim
 from nbperf._compat.autograd import memory_of
 from nbperf._compat.patching import Patches
 from nbperf.errors import describe
@@ -23,9 +24,10 @@ from nbperf.observe import reach
 from nbperf.observe.usercode import Place, is_user_class, names_in, place_of, variables_of
 from nbperf.speedups.calls import Unfit
 from nbperf.speedups.graphs.graph import is_input, modes_now
+from nbperf.speedups.graphs.statements import Statements
 from nbperf.speedups.graphs.step_audit import StepAudit
 from nbperf.speedups.graphs.step_graph import Pass, StepGraph
-from nbperf.speedups.graphs.step_source import Statements, with_switches
+from nbperf.speedups.graphs.step_source import with_switches
 from nbperf.speedups.guard.call_trace import CallTrace, Strayed
 from nbperf.speedups.guard.saved_values import is_plain
 from nbperf.tools.fast.ledger import MODELS
@@ -68,7 +70,7 @@ class Step:
         self._live: collections.deque[float] = collections.deque(maxlen=5)
         self._plain: collections.deque[float] = collections.deque(maxlen=_WATCHED_WITH_MODULES)
         self._passes = self._planned = self._replays = self._churn = self._calls = self._waits = 0
-        self._spent_s = self._plain_s = self._replay_s = self._first_s = 0.0
+        self._spent_s = self._plain_s = self._replay_s = self._first_s = self._update_s = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return types.SimpleNamespace, (), {"is_on": False}
@@ -144,7 +146,7 @@ class Step:
         if graph is not None:
             results = graph(one)
             self._replays += 1
-            self._ledger.saved_s[MODELS] += self._plain_s - self._replay_s
+            self._ledger.saved_s[MODELS] += self._plain_s - self._replay_s - self._update_s
             self._ledger.backwards += self._audit.backward_passes
         elif self.is_on and self._audit.guard is None and CallTrace.is_possible():
             results = self._run_audited(one)
@@ -162,7 +164,10 @@ class Step:
         variables = frame.f_locals if statements.at_top else variables_of(frame)
         in_place = statements.at_top == (variables is frame.f_globals)
         found = statements.values(frame.f_globals, variables) if in_place else None
-        fits, values = found is not None, found or []
+        fits, (values, optimizer) = found is not None, found or ([], None)
+        if fits and statements.optimizer and not optim.only_updates(optimizer):
+            self.stop("its optimizer runs other code than torch's" * self.has_graphs)
+            return None
         last, self._last = (
             self._last,
             [weakref.ref(each) if isinstance(each, torch.Tensor) else None for each in values],
@@ -174,7 +179,13 @@ class Step:
             for place, (each, before) in enumerate(zip(values, last, strict=True))
             if isinstance(each, torch.Tensor) and (before is None or before() is not each)
         ]
-        return Pass(self._statements, frame.f_globals, values, places)
+        return Pass(self._statements, frame.f_globals, values, places, functools.partial(self._update, optimizer))
+
+    def _update(self, optimizer: Any) -> None:
+        self._door.on_pass(0)
+        began = self._ledger.plain_clock()
+        optimizer.step()
+        self._update_s = self._ledger.plain_clock() - began
 
     def _fail(self, error: BaseException) -> None:
         place = place_of(error)

@@ -35,6 +35,24 @@ def after_backward(lines):
     return STEP.replace("opt.step()", f"{lines}\nopt.step()")
 
 
+MAKER = "maker = nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.1)).to(device); other = torch.optim.Adam(maker.parameters())\n"
+#: The maker's output is used on both sides of the critic's update.
+GAN = """label = torch.full((len(y), 4), 1.0, device=device)
+model.zero_grad()
+real = F.mse_loss(model(x), label)
+real.backward()
+fake = maker(torch.randn(len(y), 4, device=device))
+label.fill_(0.0)
+loss = F.mse_loss(model(fake.detach()), label)
+loss.backward()
+opt.step()
+maker.zero_grad()
+label.fill_(1.0)
+fooled = F.mse_loss(model(fake), label)
+fooled.backward()
+other.step()
+seen.extend([real.item(), fooled.item(), fake.sum().item(), maker[0].weight.sum().item()])
+"""
 #: More set-up, what each epoch begins with, and the step.
 REPLAYED = {
     "nothing special": ("", "pass", STEP),
@@ -63,6 +81,13 @@ REPLAYED = {
     "a tensor on the GPU that is changed outside": ("gain = torch.ones((), device=device)", "gain.mul_(0.8)", adding("gain * model(-x).mean()")),
     "the loss as a plain loop has it": ("", "pass", STEP + "seen.append([loss.requires_grad, loss.is_leaf])\n"),
     "a write through data before the backward pass": ("mix = torch.eye(4, device=device)", "pass", "opt.zero_grad()\nloss = F.mse_loss(model(x) @ mix, y)\nseen.append(loss.item())\nmix.data.lerp_(y[:4], 0.1)\nseen.append(0)\nloss.backward()\nopt.step()\n"),
+    "a GAN": (MAKER, "pass", GAN),
+    "a GAN under a schedule": (MAKER + "opt = torch.optim.SGD(model.parameters(), 0.02, 0.5, nesterov=True, foreach=True); plan = torch.optim.lr_scheduler.StepLR(opt, 9, 0.5)", "pass", GAN + "plan.step()\n"),
+    "a GAN that clears all gradients in its middle": (MAKER, "pass", GAN.replace("maker.zero_grad()", "maker.zero_grad(); model.zero_grad()")),
+    "a GAN that names a gradient in its middle": (MAKER, "pass", GAN.replace("opt.step()", "grad = model.head.weight.grad\nopt.step()") + "seen.append([grad is model.head.weight.grad, grad.sum().item()])\n"),
+    "a GAN whose optimizer gets a hook": (MAKER + "def toggle(*_): model.train(len(seen) % 2 == 0)", "if epoch == 4: opt.register_step_post_hook(toggle)", GAN),
+    "a GAN whose optimizer gets another step": (MAKER + "def toggle(): model.train(len(seen) % 2 == 0)", "if epoch == 4: opt.step = toggle", GAN),
+    "two updates with an optimizer of the user's": ("class Own(torch.optim.SGD): pass\nopt = Own(model.parameters(), 0.02)", "pass", "goal = y * 2\n" + STEP + adding("(model(x) - goal).mean()")),
     "a list of terms": ("", "pass", "terms = [model(x * k).square().mean() for k in (1, 2)]\n" + adding("sum(terms)") + "seen.append(terms.pop().item())\n"),
 }  # fmt: skip
 DECLINED = {
@@ -75,6 +100,7 @@ DECLINED = {
     "a graph that is used again": ("", "pass", "other = model(-x).mean()\n" + STEP.replace("opt.step()", "seen.append(other.item()); seen.append(torch.autograd.grad(other, model.head.bias)[0].sum().item())\nopt.step()")),
     "a number that changes in each step": ("", "pass", "weight = float(len(seen)) / 50\n" + adding("weight * model(-x).mean()")),
     "a hook on a gradient": ("model.head.bias.register_hook(lambda g: seen.append(1))", "pass", STEP),
+    "an old gradient that is kept": ("model(data.x.to(device)).sum().backward()", "pass", "old = model.head.bias.grad.detach()\n" + STEP + "seen.append(old.sum().item())\n"),
     "a gradient that a name holds": ("", "if epoch == 0: model(data.x.to(device)).sum().backward(); held = model.head.bias.grad", after_backward("size = held.norm()").replace("zero_grad()", "zero_grad(set_to_none=False)") + "seen.append(size.item())\n"),
 }  # fmt: skip
 
@@ -106,6 +132,11 @@ def written(twins, where, before, epoch, step):
 def test_a_replayed_step_does_all_that_the_loop_does(twins, replays, name, where):
     result = twins(*written(twins, where, *REPLAYED[name]))
     assert GRAPH in result.names and len(replays) > 12
+
+
+def test_a_gan_is_replayed_around_its_update_and_counts_its_steps_as_ever(twins, replays):
+    result = twins(MAKER, twins.loop("pass", MOVE + GAN))
+    assert len(replays) > 30 and result.report.steps == 2 * 54 and not result.reasons
 
 
 @pytest.mark.parametrize("where", ["cell", "function"])
