@@ -35,7 +35,7 @@ _PATIENCE_S, _PATIENCE_BATCHES = 5.0, 50
 #: Workers that fast has added are judged after this many batches.
 _JUDGED_BATCHES = 24
 #: A kept batch that takes this long to finish is worth finishing while the GPU is still busy.
-_WORTH_READY_S = 5e-4
+_WORTH_READY_S = 1.5e-4
 
 
 def may_evaluate(loader: DataLoader[Any]) -> bool:
