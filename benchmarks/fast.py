@@ -2,7 +2,7 @@
 
     python benchmarks/fast.py [NOTEBOOK ...] [--seeds N] [--jobs N] [--options '--exact'] [--gpu-gb N] [--by-hand]
 
-The notebooks are in benchmarks/everyday. Processes set up side by side, and train one at a time. LENGTH=10 in the
+The notebooks are in benchmarks/everyday. Processes set up side by side, and each trains alone. LENGTH=10 in the
 environment trains ten times as long.
 """
 
@@ -37,7 +37,7 @@ optimizer = torch.optim.AdamW(model.parameters(), optimizer.defaults["lr"], fuse
 parser = argparse.ArgumentParser()
 parser.add_argument("names", nargs="*", default=sorted({path.stem for path in FOLDER.glob("*.py")} - {"standins"}))
 parser.add_argument("--seeds", type=int, default=1)
-parser.add_argument("--jobs", type=int, default=12 if ON_GPU else 1)
+parser.add_argument("--jobs", type=int, default=24 if ON_GPU else 1)
 parser.add_argument("--options", default="", help="For the magic.")
 parser.add_argument("--gpu-gb", type=float, default=0, help="A cap on the GPU's memory.")
 parser.add_argument("--by-hand", action="store_true", help="Also with the usual edits, for a plain loop with AdamW.")
@@ -57,12 +57,12 @@ def measure(name, under):
     warm = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 3), torch.nn.Flatten(), torch.nn.Linear(32, 8)).to(device)
     warm(torch.ones(8, 8, 4, 4, device=device)).sum().backward()
     torch.optim.Adam(warm.parameters()).step()
-    with contextlib.redirect_stdout(io.StringIO()), open(Path(tempfile.gettempdir(), "nbperf-fast.lock"), "w") as lock:
+    with contextlib.redirect_stdout(io.StringIO()):
         run(setup)
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        fcntl.flock(sys.stdin, fcntl.LOCK_EX)
         seconds = run({"plain": "", "fast": f"%%fast -o report {options.options}\n", "by hand": BY_HAND}[under] + train)
         run(score)
-        fcntl.flock(lock, fcntl.LOCK_UN)  # Forked workers would keep it.
+        fcntl.flock(sys.stdin, fcntl.LOCK_UN)  # Forked workers would keep it.
     report = shell.user_ns.get("report")
     return {"seconds": seconds, "score": float(shell.user_ns["score"]), "estimate": report and report.speedup}
 
@@ -70,9 +70,11 @@ def measure(name, under):
 def spawn(job):
     name, under, seed = job
     command = [sys.executable, __file__, name, "--one", under, f"--options={options.options}"]
-    with tempfile.TemporaryDirectory() as cache:
+    command.append(f"--gpu-gb={options.gpu_gb}")
+    with tempfile.TemporaryDirectory() as cache, open(Path(tempfile.gettempdir(), "nbperf-fast.lock"), "w+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)  # The process shares it while it sets up, and has it alone while it trains.
         env = os.environ | {"SEED": str(seed), "TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
-        done = subprocess.run([*command, f"--gpu-gb={options.gpu_gb}"], env=env, capture_output=True, text=True)
+        done = subprocess.run(command, stdin=lock, env=env, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{name} failed {under}:\n{done.stderr[-2000:]}")
     row = {"name": name, "under": under, "seed": seed, **json.loads(done.stdout.splitlines()[-1])}
