@@ -47,7 +47,7 @@ def _clauses_around(frame: FrameType) -> Iterator[ast.comprehension]:
         if isinstance(node, _COMPREHENSIONS):
             part: Any = node if fetches else node.value if isinstance(node, ast.DictComp) else node.elt
             if (part.lineno, part.col_offset) <= span[::2] and span[1::2] <= (part.end_lineno, part.end_col_offset):
-                yield from node.generators
+                yield from node.generators[: 1 if fetches else None]
 
 
 def _nodes_running(frame: FrameType) -> list[ast.AST]:

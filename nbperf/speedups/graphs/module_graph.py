@@ -20,6 +20,8 @@ from nbperf.speedups.recipes import Recipe, fresh_casts
 Tensors = Sequence[torch.Tensor]
 #: A gradient whose size is a multiple of this leaves the next one aligned for vector loads.
 _ALIGNMENT = 4
+#: Earlier copies of the gradients that may be in use. With more, the loop keeps some, and each would keep all.
+_MOST_COPIES = 1
 _SEQUENCES = {list, tuple}
 
 
@@ -74,6 +76,7 @@ class Gradients:
         order = {id(each): index for index, each in enumerate(each for group in self._groups for each in group)}
         self._order = [order[id(each)] for each in weights]
         self.places = self._views(self._flats)
+        self._in_use: list[weakref.ref[Any]] = []
 
     def _views(self, flats: Tensors) -> list[torch.Tensor]:
         views = [
@@ -82,7 +85,14 @@ class Gradients:
         return [views[index] for index in self._order]
 
     def copies(self) -> list[torch.Tensor]:
-        return self._views([flat.clone() for flat in self._flats])
+        self._in_use = [each for each in self._in_use if each() is not None]
+        if len(self._in_use) > _MOST_COPIES * len(self._flats):
+            singles = list(map(torch.empty_like, self.places))
+            autograd.copy_all(by_dtype(singles), by_dtype(self.places))
+            return singles
+        flats = [flat.clone() for flat in self._flats]
+        self._in_use += [weakref.ref(flat.untyped_storage()) for flat in flats]
+        return self._views(flats)
 
 
 class _Pending:

@@ -28,7 +28,7 @@ class Statements:
     """One part, or two with an optimizer's step between them. That step is no part of any graph."""
 
     parts: tuple[Part, ...]
-    #: Gives that optimizer.
+    #: Gives that optimizer, and a function that makes its step from the user's own line.
     optimizer: CodeType | None
     place: Place
     #: Whether the variables are globals. Otherwise each part's code is a function of them.
@@ -46,7 +46,7 @@ class Statements:
         return tuple(dict.fromkeys(name for part in self.parts for name in part.bound))
 
     def values(self, names: dict[str, Any], variables: Mapping[str, Any]) -> tuple[list[Any], Any] | None:
-        """Those of ``given`` and the optimizer, or ``None`` where one is missing."""
+        """Those of ``given`` and ``optimizer``, or ``None`` where one is missing."""
         if any(type(variables.get(batch)) is not torch.Tensor for batch, _ in self.moves.values()):
             return None
         try:

@@ -117,6 +117,16 @@ def _among(tensor: object, tensors: Tensors) -> bool:
     return any(tensor is each for each in tensors)
 
 
+def _copier(variables: dict[str, Any], guard: Guard) -> Callable[[], Any]:
+    """Gives them with copies of the tensors that a replay writes."""
+    leaves, structure = autograd.flatten(variables, guard.knows)
+    own = {i: each.detach() for i, each in enumerate(leaves) if torch.is_tensor(each) and not guard.knows(each)}
+    others = [None if index in own else each for index, each in enumerate(leaves)]
+    return lambda: autograd.unflatten(
+        [own[i].clone() if i in own else each for i, each in enumerate(others)], structure
+    )
+
+
 class _PartGraph:
     """A replay lists the gradients that were there, and then copies of all that is new."""
 
@@ -187,9 +197,14 @@ class StepGraph:
         weights, self._written, self.trace = guard.all_weights, written, CallTrace(within=trace)
         device, pool = (one.inputs or guard.tensors)[0].device, graphs.new_pool()
         self._parts: list[_PartGraph] = []
+        #: Gives the cell's variables as the first of two parts has left them.
+        self._early: Callable[[], dict[str, Any]] = dict
 
         def record(part: Callable[[], None]) -> None:
             traced = self.trace.active()(part)
+            if self._parts and one.statements.at_top:
+                early = {name: one.names[name] for name in one.statements.parts[0].bound if name in one.names}
+                self._early = _copier(early, guard)
             self._parts.append(_PartGraph(traced, weights, reads[len(self._parts)], device, pool))
 
         graphs.renew_accumulators(weights)
@@ -227,7 +242,11 @@ class StepGraph:
                 fixed.copy_(each)
         for part in self._parts[:-1]:
             part()
-            one.update()
+            try:
+                one.update()
+            except BaseException:
+                one.names.update(self._early())
+                raise
         tensors = [*self._parts[-1](), *inputs]
         torch.autograd.graph.increment_version(self._written)
         if self._spent:

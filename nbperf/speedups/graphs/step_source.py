@@ -199,7 +199,11 @@ class _Scope:
         copies, moves = self._without_moves([each for run in runs for each in run])
         parts = (self._part(run, moves.keys()) for run in (copies[: len(runs[0])], copies[len(runs[0]) :]) if run)
         place = self._code.co_filename, runs[0][0].lineno, self._code.co_name
-        return Statements(tuple(parts), self._expression(optimizer) if optimizer else None, place, self._at_top, moves)
+        return Statements(tuple(parts), self._stepping(optimizer) if optimizer else None, place, self._at_top, moves)
+
+    def _stepping(self, optimizer: ast.expr) -> CodeType:
+        pair: Any = _on_line(f"{ast.unparse(optimizer)}, lambda optimizer: optimizer.step()", optimizer.lineno)
+        return self._expression(pair.value)
 
     def _expression(self, node: ast.expr) -> CodeType:
         return compile(ast.Expression(node), self._code.co_filename, "eval", dont_inherit=True)

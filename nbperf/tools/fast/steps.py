@@ -48,6 +48,8 @@ _ASKING_S = 1e-4
 _MOST_GRAPHS, _MOST_KEYS, _MOST_CHURN, _FEWEST_REPLAYS = 4, 256, 3, 50
 #: A shape gets a graph once it has made up this share of the passes.
 _LEAST_SHARE = 0.2
+#: Two parts are tried singly once so many more of their passes have run as written than have been replayed.
+_MOST_UNSERVED = 12
 _MOST_FUNCTIONS = 200
 #: Code that uses one of these sees to its own step.
 _OWN_SPEED_UPS = {"compile", "graphed", "CUDAGraph", "make_graphed_callables"}
@@ -70,7 +72,9 @@ class Step:
         self._live: collections.deque[float] = collections.deque(maxlen=5)
         self._plain: collections.deque[float] = collections.deque(maxlen=_WATCHED_WITH_MODULES)
         self._passes = self._planned = self._replays = self._churn = self._calls = self._waits = 0
-        self._spent_s = self._plain_s = self._replay_s = self._first_s = self._update_s = 0.0
+        self._spent_s = self._plain_s = self._replay_s = self._first_s = 0.0
+        self._update_s = self._plain_update_s = 0.0
+        self._unserved = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return types.SimpleNamespace, (), {"is_on": False}
@@ -82,8 +86,9 @@ class Step:
     def stop(self, reason: str = "", place: Place | None = None) -> None:
         self.is_on, self._audit, self._graphs = False, StepAudit(), {}
         self._ledger.wasted_s += self._spent_s * (not self._replay_s)
-        # Where the modules have their own graphs, little is lost.
-        if reason and (self._replay_s or not (self._calls and self._door.modules.has_graphs)):
+        # Where the modules have their own graphs, little is lost. Two parts go on as steps of their own.
+        is_loss = self._replay_s or not (self._calls and self._door.modules.has_graphs)
+        if reason and is_loss and not self._statements.optimizer:
             self._ledger.decline(STEP_GRAPH, self._name, reason, place or self._statements.place)
 
     @property
@@ -131,6 +136,10 @@ class Step:
         if not self._door.admits():
             return False
         self._passes += 1
+        self._unserved += bool(self._plain_s and self._statements.optimizer)
+        if self._unserved > _MOST_UNSERVED:
+            self.stop()
+            return False
         self._first_s = self._first_s or clock() - self._ledger.spent_s
         one = self._this_pass(sys._getframe(1)) if self._plain_s else None
         if one is None:
@@ -145,8 +154,8 @@ class Step:
             return False
         if graph is not None:
             results = graph(one)
-            self._replays += 1
-            self._ledger.saved_s[MODELS] += self._plain_s - self._replay_s - self._update_s
+            self._replays, self._unserved = self._replays + 1, max(0, self._unserved - 2)
+            self._ledger.saved_s[MODELS] += self._plain_s - self._replay_s - self._plain_update_s
             self._ledger.backwards += self._audit.backward_passes
         elif self.is_on and self._audit.guard is None and CallTrace.is_possible():
             results = self._run_audited(one)
@@ -164,9 +173,9 @@ class Step:
         variables = frame.f_locals if statements.at_top else variables_of(frame)
         in_place = statements.at_top == (variables is frame.f_globals)
         found = statements.values(frame.f_globals, variables) if in_place else None
-        fits, (values, optimizer) = found is not None, found or ([], None)
-        if fits and statements.optimizer and not optim.only_updates(optimizer):
-            self.stop("its optimizer runs other code than torch's" * self.has_graphs)
+        fits, (values, update) = found is not None, found or ([], None)
+        if update and not optim.only_updates(update[0]):
+            self.stop()
             return None
         last, self._last = (
             self._last,
@@ -179,13 +188,13 @@ class Step:
             for place, (each, before) in enumerate(zip(values, last, strict=True))
             if isinstance(each, torch.Tensor) and (before is None or before() is not each)
         ]
-        return Pass(self._statements, frame.f_globals, values, places, functools.partial(self._update, optimizer))
+        return Pass(self._statements, frame.f_globals, values, places, functools.partial(self._update, update))
 
-    def _update(self, optimizer: Any) -> None:
+    def _update(self, update: Any) -> None:
         self._door.on_pass(0)
-        began = self._ledger.plain_clock()
-        optimizer.step()
-        self._update_s = self._ledger.plain_clock() - began
+        (optimizer, step), began, plain = update, clock(), self._ledger.plain_clock()
+        step(optimizer)
+        self._update_s, self._plain_update_s = clock() - began, self._ledger.plain_clock() - plain
 
     def _fail(self, error: BaseException) -> None:
         place = place_of(error)
@@ -225,7 +234,8 @@ class Step:
         for each in inputs:
             if not (type(each) is torch.Tensor and is_input(each) and each.is_leaf and each.grad is None):
                 raise Unfit("")
-            if vars(each) or (each.requires_grad and any(autograd.HOOKS(each))):
+            # An update between two parts would not find the gradient that a replay gives the input's copy.
+            if vars(each) or (each.requires_grad and (one.statements.optimizer or any(autograd.HOOKS(each)))):
                 raise Unfit("")
         others = [
             None if place in one.places else (type(each), each) if is_plain(each) else id(each)
@@ -272,7 +282,7 @@ class Step:
                 graph(own)
                 machine.synchronize()
                 times.append(clock() - began)
-        if min(times) * _GAIN > min(self._live):
+        if min(times) * _GAIN > max(0.0, min(self._live) - self._update_s):
             self.stop()
             return None
         self._graphs[key], self._replay_s = graph, min(times)

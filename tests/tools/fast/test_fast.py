@@ -186,6 +186,7 @@ def test_a_loops_length_is_worked_out_only_where_that_has_no_effect(notebook, be
         ("sum(plan() for _ in iter('ab'))", 5),
         ("(lambda: plan())()", 5),
         ("sum(each for each in rows)", 15),
+        ("[0 for _ in rows for _ in range(n)]", 15),
         ("{k: [plan() for _ in groups[k]] for k in groups}", 10),
         ("(lambda k: [plan() for _ in groups[k]])(0)", 5),
         ("mean(plan() for _ in range(n))", 35),

@@ -3,13 +3,16 @@
 import sys
 import textwrap
 import time
+import traceback
 from unittest import mock
 
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from nbperf._compat import cuda, graphs
+from nbperf.observe.usercode import is_notebook_file
 from nbperf.speedups.graphs.step_graph import StepGraph
 from nbperf.tools.fast import steps
 
@@ -88,6 +91,7 @@ REPLAYED = {
     "a GAN whose optimizer gets a hook": (MAKER + "def toggle(*_): model.train(len(seen) % 2 == 0)", "if epoch == 4: opt.register_step_post_hook(toggle)", GAN),
     "a GAN whose optimizer gets another step": (MAKER + "def toggle(): model.train(len(seen) % 2 == 0)", "if epoch == 4: opt.step = toggle", GAN),
     "two updates with an optimizer of the user's": ("class Own(torch.optim.SGD): pass\nopt = Own(model.parameters(), 0.02)", "pass", "goal = y * 2\n" + STEP + adding("(model(x) - goal).mean()")),
+    "two updates, of which one has new shapes": ("", "pass", "extra = x[: 1 + len(seen) * 5 % 7].to(device).repeat(2 + len(seen) % 9, 1)\ngoal = y * 2\n" + STEP + adding("goal.mean() * (extra @ model.body[0].weight.T).mean()")),
     "a list of terms": ("", "pass", "terms = [model(x * k).square().mean() for k in (1, 2)]\n" + adding("sum(terms)") + "seen.append(terms.pop().item())\n"),
 }  # fmt: skip
 DECLINED = {
@@ -137,6 +141,31 @@ def test_a_replayed_step_does_all_that_the_loop_does(twins, replays, name, where
 def test_a_gan_is_replayed_around_its_update_and_counts_its_steps_as_ever(twins, replays):
     result = twins(MAKER, twins.loop("pass", MOVE + GAN))
     assert len(replays) > 30 and result.report.steps == 2 * 54 and not result.reasons
+
+
+def test_an_update_between_two_parts_may_be_that_of_an_input(twins):
+    start = "z = torch.zeros(len(y), 16).to(device).requires_grad_()\ninner = torch.optim.Adam([z], 0.1, fused=True)\n"
+    inner = "goal = y * 2\nF.mse_loss(model(x + z), goal).backward()\ninner.step()\n"
+    step = start + MOVE + inner + STEP.replace("(x), y", "(x + z), goal") + "seen.append(z.abs().sum().item())\n"
+    twins("", twins.loop(step=step))
+
+
+def test_an_error_between_two_parts_has_its_own_line_and_this_steps_variables(twins, replays, notebook):
+    loop = twins.loop("if epoch == 4: opt.param_groups[0]['lr'] = 'high'", MOVE + GAN)
+    left = []
+    for line in ("", "%%fast -q --exact\n"):
+        twins.outcome("", MAKER, "pass")
+        lines = traceback.extract_tb(notebook.attempt(line + loop).error_in_exec.__traceback__)
+        assert [each.line for each in lines if is_notebook_file(each.filename)][-1] == "opt.step()"
+        left.append([notebook[name].detach() for name in ("loss", "fake", "label")])
+    torch.testing.assert_close(*left, rtol=2e-3, atol=1e-3)
+    assert len(replays) > 12
+
+
+@pytest.mark.parametrize("step_graphs", [True, False])
+def test_a_gradient_that_is_kept_does_not_keep_the_others(twins, notebook):
+    twins("kept = []", twins.loop(step=MOVE + STEP + "kept.append(model.head.bias.grad)\n"))
+    assert sum(each.untyped_storage().nbytes() > each.nbytes for each in notebook["kept"]) <= 8
 
 
 @pytest.mark.parametrize("where", ["cell", "function"])
