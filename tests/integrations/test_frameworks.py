@@ -165,7 +165,7 @@ def test_lightning_cli(notebook):
 
 @pytest.mark.parametrize("name", ["lightning", "huggingface", "deepchem"])
 def test_each_delay_lands_in_its_phase(notebook, name, monkeypatch):
-    monkeypatch.setattr(DatasetGuard, "why_no_workers", lambda self: "")  # The data set notes its own delays.
+    monkeypatch.setattr(DatasetGuard, "after_batch", lambda self: "")  # The data set notes its own delays.
     report = delays.profiled(notebook, name)
     own_words = {"lightning": "num_workers", "huggingface": "dataloader_num_workers", "deepchem": "fit_generator"}
     assert own_words[name] in finding(report, "data-bound").fix

@@ -18,11 +18,11 @@ from nbperf.tools.profile_fit.live import LiveFigures
 LOADER = """
 from torch.utils.data import DataLoader, Dataset, default_collate
 class Slow(Dataset):
-    def __init__(self, pause): self.pause = pause
+    def __init__(self, pause): self.pause, self.sample = pause, (x[0], y[0])
     def __len__(self): return 56
     def __getitem__(self, i):
         time.sleep(self.pause)
-        return x[0], y[0]
+        return self.sample
 """
 EPOCH = "for x, y in loader:" + STEP.replace("\n", "\n    ")
 
