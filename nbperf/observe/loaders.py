@@ -10,20 +10,22 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, Subset
 
 
+def _datasets(loader: DataLoader[Any]) -> list[Any]:
+    """Its own, and the one inside each ``Subset``."""
+    found: list[Any] = [loader.dataset]
+    while isinstance(found[-1], Subset):
+        found.append(found[-1].dataset)
+    return found
+
+
 def innermost_dataset(loader: DataLoader[Any]) -> object:
-    dataset = loader.dataset
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    return dataset
+    return _datasets(loader)[-1]
 
 
 def has_int_indices(loader: DataLoader[Any]) -> bool:
     """torch takes a short list of tensors for one index on each axis, which only a last batch might show."""
     sampler = getattr(loader.batch_sampler, "sampler", None)
-    holders: list[Any] = [sampler, loader.dataset]
-    while isinstance(holders[-1], Subset):
-        holders.append(holders[-1].dataset)
-    firsts = (next(iter(getattr(each, "indices", ())), 0) for each in holders)
+    firsts = (next(iter(getattr(each, "indices", ())), 0) for each in (sampler, *_datasets(loader)))
     return type(sampler).__module__.startswith("torch.") and not any(map(torch.is_tensor, firsts))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,9 @@ from nbperf.speedups.data.pipelines import Images
 from nbperf.speedups.data.sample_guard import SampleGuard
 from nbperf.speedups.guard.saved_values import is_plain
 
+#: So many passes at a time can each have a batch ready.
+_MOST_READY = 3
+
 
 class Unfit(Exception):
     """Why these samples cannot be kept."""
@@ -26,6 +30,16 @@ class Cache:
         self.has = np.zeros(count, dtype=bool)
         self.bytes, self._most_bytes = 0, most_bytes
         self._files: dict[int, tuple[Stamp, ...]] = {}
+        #: The batches that have been finished ahead of their time, each after its indices.
+        self.ready: collections.deque[tuple[Sequence[int], Any]] = collections.deque(maxlen=_MOST_READY)
+
+    def take_ready(self, indices: Sequence[int]) -> Any:
+        """That batch, or ``None``."""
+        for place, (own, batch) in enumerate(self.ready):
+            if own == indices:
+                del self.ready[place]
+                return batch
+        return None
 
     def missing(self, indices: Sequence[int]) -> list[int]:
         """Those that have not been kept, or whose files have changed since."""
@@ -35,6 +49,7 @@ class Cache:
         return [] if self.has[indices].all() else [each for each in dict.fromkeys(indices) if not self.has[each]]
 
     def put(self, indices: Sequence[int], loaded: Loaded) -> None:
+        self.ready.clear()
         self._store(indices, loaded)
         self.has[indices] = True
         self._files.update((index, files) for index, files in zip(indices, loaded.files, strict=True) if files)

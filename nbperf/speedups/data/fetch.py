@@ -218,11 +218,13 @@ class Fetcher(torch.utils.data.Dataset[Loaded]):
             return None
         try:
             loaded = self._load_stopping(indices)
-            self._can_stop = bool(images_in(loaded.batch))
-            if self._can_stop and self._skipped_s is None:
+            if not images_in(loaded.batch):
+                self._can_stop = False
+                return loaded
+            if self._skipped_s is None:
                 self._sample_s, self._skipped_s = self._compare_one(indices[0])
                 self._stored = StoredImages.like(self._dataset, indices, loaded.batch)
-            loaded.skipped_s = self._can_stop * (self._skipped_s or 0.0) * len(indices)
+            loaded.skipped_s = self._skipped_s * len(indices)
             return loaded
         except Exception:  # The data set uses the transforms' result, or has an error of its own to raise.
             self._can_stop = False

@@ -53,8 +53,6 @@ _JUDGED_BATCHES = 12
 _MOST_CHANGES = 2
 #: With this share of the samples kept, loading the rest here is quicker than a pass through workers.
 _ALMOST_ALL = 0.9
-#: So many passes at a time can each have a batch ready.
-_MOST_READY = 3
 
 
 class BatchSource:
@@ -86,8 +84,6 @@ class BatchSource:
         self._may_keep = self._may_fork = True
         self._changes = self._hits = self._whole_batches = 0
         self._served: list[float] = []
-        #: The batches that have been taken from the cache ahead of their time, each after its indices.
-        self._ready: collections.deque[tuple[Sequence[int], Any]] = collections.deque(maxlen=_MOST_READY)
 
     # Deciding.
 
@@ -199,7 +195,6 @@ class BatchSource:
 
     def stop_keeping(self, reason: str) -> None:
         self._may_keep, self.cache = False, None
-        self._ready.clear()
         self._ledger.decline(CACHE, self.name, reason)
 
     def stop_forking(self, reason: str) -> None:
@@ -221,7 +216,6 @@ class BatchSource:
     def release(self) -> None:
         self.close_pool()
         self.guard = self.fetcher = self.cache = None
-        self._ready.clear()
         self._finisher = Finisher()
 
     def judge_cache(self, seconds: float, plain_s: float) -> None:
@@ -259,7 +253,7 @@ class BatchSource:
         cache = self.cache
         if isinstance(cache, ColumnCache) and self._can_look_up(indices) and not cache.missing(indices):
             with contextlib.suppress(Unfinished):  # It is met again in its turn.
-                self._ready.append((indices, self._finish(lambda: cache.get(indices), random, one_by_one=False)))
+                cache.ready.append((indices, self._finish(lambda: cache.get(indices), random, one_by_one=False)))
 
     def load(self, indices: Sequence[int], random: np.random.Generator, checks: bool) -> Any:
         """In this process. With ``checks``, a change of the data set since the last batch counts."""
@@ -276,10 +270,8 @@ class BatchSource:
         if not missing:
             self._hits += 1
             self._ledger.apply(CACHE, self.name)
-            for place, (own, batch) in enumerate(self._ready):
-                if own == indices:
-                    del self._ready[place]
-                    return batch
+            if cache and (batch := cache.take_ready(indices)) is not None:
+                return batch
             return self._finish(lambda: cache and cache.get(indices), random, isinstance(cache, SampleCache))
         if not checks and self.guard is not None and not self.guard.holds():
             with self.guard.as_it_was():
@@ -332,7 +324,6 @@ class BatchSource:
         return ColumnCache(size, most, home, int(_GPU_SHARE * machine.gpu_room(home)[0]) if home.type == "cuda" else 0)
 
     def _keep(self, indices: Sequence[int], loaded: Loaded) -> bool:
-        self._ready.clear()
         try:
             with self._finisher.on_stream():
                 self.cache = self.cache or self._new_cache(loaded, len(indices))
