@@ -10,7 +10,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 
-from nbperf._compat import dynamo
+from nbperf._compat import cuda, dynamo
 
 _C: Any = torch._C
 
@@ -28,6 +28,11 @@ def packs_saved_tensors() -> bool:
 def is_tracing() -> bool:
     """Under ``torch.jit.trace``, even a look at a tensor's size goes into the trace."""
     return _C._get_tracing_state() is not None
+
+
+def allows_own_work() -> bool:
+    """Whether tensors that are made now are ordinary ones, and work on the GPU goes into nobody's graph."""
+    return is_ordinary() and not torch.is_inference_mode_enabled() and not cuda.is_capturing()
 
 
 def is_ordinary() -> bool:

@@ -29,7 +29,7 @@ class Statements:
 
     parts: tuple[Part, ...]
     #: Gives that optimizer, and a function that makes its step from the user's own line.
-    optimizer: CodeType | None
+    update: CodeType | None
     place: Place
     #: Whether the variables are globals. Otherwise each part's code is a function of them.
     at_top: bool
@@ -46,12 +46,12 @@ class Statements:
         return tuple(dict.fromkeys(name for part in self.parts for name in part.bound))
 
     def values(self, names: dict[str, Any], variables: Mapping[str, Any]) -> tuple[list[Any], Any] | None:
-        """Those of ``given`` and ``optimizer``, or ``None`` where one is missing."""
+        """Those of ``given`` and ``update``, or ``None`` where one is missing."""
         if any(type(variables.get(batch)) is not torch.Tensor for batch, _ in self.moves.values()):
             return None
         try:
             found = [eval(self.moves[n][1], names, variables) if n in self.moves else variables[n] for n in self.given]
-            return found, self.optimizer and eval(self.optimizer, names, variables)
+            return found, self.update and eval(self.update, names, variables)
         except Exception:  # The statements raise it themselves.
             return None
 

@@ -122,11 +122,10 @@ def _counters(loop: ast.AST) -> set[str]:
     return set()
 
 
-def _trimmed(run: list[ast.stmt]) -> tuple[list[ast.stmt], list[ast.stmt], list[ast.stmt]]:
-    """Those at its start that launch no kernel, the rest, and those at its end."""
+def _working_range(run: list[ast.stmt]) -> tuple[int, int]:
+    """From the first statement that may launch a kernel to just after the last."""
     works = [i for i, each in enumerate(run) if any(not name.endswith(".zero_grad") for name in _calls(each))]
-    start, end = (works[0], works[-1] + 1) if works else (0, 0)
-    return run[:start], run[start:end], run[end:]
+    return (works[0], works[-1] + 1) if works else (0, 0)
 
 
 class _Scope:
@@ -171,14 +170,14 @@ class _Scope:
             block[:] = new
 
     def _switched(self, run: list[ast.stmt], condition: str = "True") -> list[ast.stmt]:
-        before, inside, after = _trimmed(run)
-        if not inside:
+        start, end = _working_range(run)
+        if not (inside := run[start:end]):
             return run
-        return [*before, self._switch(self._lifted([inside]), condition, lambda _: inside), *after]
+        return [*run[:start], self._switch(self._lifted([inside]), condition, lambda _: inside), *run[end:]]
 
     def _joined(self, first: list[ast.stmt], update: ast.stmt, second: list[ast.stmt]) -> list[ast.stmt]:
-        (before, *start), (*end, after) = _trimmed(first), _trimmed(second)
-        first, second = [*start[0], *start[1]], [*end[0], *end[1]]
+        start, end = _working_range(first)[0], _working_range(second)[1]
+        before, first, second, after = first[:start], first[start:], second[:end], second[end:]
 
         def apart(step: str) -> list[ast.stmt]:
             return [*self._switched(first, f"not {step}.is_on"), update, *self._switched(second, f"not {step}.is_on")]

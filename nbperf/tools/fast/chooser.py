@@ -386,7 +386,7 @@ class Chooser:
             self._candidates.accept(recipe)
             self._checked(trials)
             for name in self._put_off.intersection(recipe.names):
-                self._ledger.take_back(name, self._entries.target, self._entries.calls)
+                self._entries.take_back(name)
         elif recipe.compiled:
             decline("it gained too little")
         elif is_half:

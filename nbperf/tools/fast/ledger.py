@@ -155,3 +155,6 @@ class Entries(NamedTuple):
 
     def decline(self, name: str, reason: str, place: Place | None = None) -> None:
         self.ledger.decline(name, self.target, reason, place, self.calls)
+
+    def take_back(self, name: str) -> None:
+        self.ledger.take_back(name, self.target, self.calls)

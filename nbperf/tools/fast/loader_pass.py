@@ -17,7 +17,7 @@ import torch
 from torch.utils import data
 from torch.utils.data import DataLoader
 
-from nbperf._compat import cuda, graphs, loading, modes
+from nbperf._compat import graphs, loading, modes
 from nbperf._compat.dynamo import untraced
 from nbperf.errors import describe
 from nbperf.observe import loaders
@@ -147,7 +147,7 @@ class LoaderPass:
         source = self._source
         if self._last_s < _WORTH_READY_S or self._ready_s or self._pool or source.off or source.cache is None:
             return
-        if graphs.started() and modes.is_ordinary() and not (cuda.is_capturing() or torch.is_inference_mode_enabled()):
+        if graphs.started() and modes.allows_own_work():
             began = clock()
             if indices := self._ahead[0] if self._ahead else self._lookahead and self._lookahead.next_indices():
                 source.get_ready(indices, self._random)

@@ -88,7 +88,7 @@ class Step:
         self._ledger.wasted_s += self._spent_s * (not self._replay_s)
         # Where the modules have their own graphs, little is lost. Two parts go on as steps of their own.
         is_loss = self._replay_s or not (self._calls and self._door.modules.has_graphs)
-        if reason and is_loss and not self._statements.optimizer:
+        if reason and is_loss and not self._statements.update:
             self._ledger.decline(STEP_GRAPH, self._name, reason, place or self._statements.place)
 
     @property
@@ -136,7 +136,7 @@ class Step:
         if not self._door.admits():
             return False
         self._passes += 1
-        self._unserved += bool(self._plain_s and self._statements.optimizer)
+        self._unserved += bool(self._plain_s and self._statements.update)
         if self._unserved > _MOST_UNSERVED:
             self.stop()
             return False
@@ -235,7 +235,7 @@ class Step:
             if not (type(each) is torch.Tensor and is_input(each) and each.is_leaf and each.grad is None):
                 raise Unfit("")
             # An update between two parts would not find the gradient that a replay gives the input's copy.
-            if vars(each) or (each.requires_grad and (one.statements.optimizer or any(autograd.HOOKS(each)))):
+            if vars(each) or (each.requires_grad and (one.statements.update or any(autograd.HOOKS(each)))):
                 raise Unfit("")
         others = [
             None if place in one.places else (type(each), each) if is_plain(each) else id(each)
@@ -306,7 +306,7 @@ class StepDoor:
             return False
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return False
-        return modes.is_ordinary() and not torch.is_inference_mode_enabled() and not cuda.is_capturing()
+        return modes.allows_own_work()
 
     def install(self, patches: Patches) -> None:
         self._patches = patches
