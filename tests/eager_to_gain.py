@@ -20,6 +20,8 @@ def install(monkeypatch, step_graphs=False):
     monkeypatch.setattr(steps, "_WATCHED_WITH_MODULES", 5 if step_graphs else 10**6)
     monkeypatch.setattr(steps, "_WATCHED", 4 if step_graphs else 10**6)
     for name, value in (
+        ("_branches_may_pay", lambda *args: False),
+        ("_branches_gain", lambda *args: True),
         ("_REPLAY_S", 0),
         ("_GAIN", 0),
         ("_SET_UP_S", -1e9),

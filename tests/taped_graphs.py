@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nbperf._compat import graphs
+from nbperf._compat import forks, graphs
 from nbperf.observe.usercode import is_ours
 from nbperf.speedups.guard import call_trace
 
@@ -46,15 +46,38 @@ class _Tape(TorchDispatchMode):
                         fixed.copy_(value)
 
 
+_RECORDING = []
+
+
 def _record(device, run, pool=None):
     tape, state = _Tape(), torch.get_rng_state()
+    _RECORDING.append(tape)
     try:
         with tape, mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True):
             return tape.replay, run()
     finally:
+        _RECORDING.pop()
         torch.set_rng_state(state)
         for tensor, values in reversed(tape.originals):
             tensor.data.copy_(values)
+
+
+@contextlib.contextmanager
+def _forked(device):
+    """Leaves the operators in the worst order that their events allow: the latest that can run comes first."""
+    calls, launches, last = _RECORDING[-1].calls, {}, {}
+
+    def launch(stream, after, work):
+        start, result, event = len(calls), work(), len(launches)
+        launches[event] = {*after, last.get(stream)}, calls[start:]
+        last[stream] = event
+        del calls[start:]
+        return result, event
+
+    yield launch
+    while launches:
+        ready = next(each for each in reversed(launches) if launches[each][0].isdisjoint(launches))
+        calls += launches.pop(ready)[1]
 
 
 def install(monkeypatch):
@@ -69,3 +92,4 @@ def install(monkeypatch):
     monkeypatch.setattr(graphs, "side_stream", lambda device: contextlib.nullcontext())
     monkeypatch.setattr(graphs, "new_pool", object)
     monkeypatch.setattr(graphs, "record", _record)
+    monkeypatch.setattr(forks, "forked", _forked)

@@ -22,6 +22,11 @@ def any_mode_active() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
 
 
+def is_composite(operator: Any) -> bool:
+    """Without autograd, as under inference_mode, `linear`, `reshape` and their kind arrive whole."""
+    return bool(operator.has_kernel_for_dispatch_key(_COMPOSITE))
+
+
 def unobserved() -> AbstractContextManager[object]:
     return _python_dispatch._disable_current_modes()
 
@@ -45,8 +50,7 @@ class OperatorMode(_python_dispatch.TorchDispatchMode):
         kwargs = kwargs or {}
         if self.listening and isinstance(func, torch._ops.OpOverload):
             name = func._opname
-            # Without autograd, as under inference_mode, `linear` and its kind arrive whole.
-            if self._composite(name) and func.has_kernel_for_dispatch_key(_COMPOSITE):
+            if self._composite(name) and is_composite(func):
                 with self:
                     return func._op_dk(_COMPOSITE, *args, **kwargs)
             if self._wanted(name) and func.namespace == "aten":

@@ -130,8 +130,11 @@ class StepAudit:
                 between,
             ]
 
-    def record(self, one: Pass) -> StepGraph:
-        """A graph that has been checked on this pass. It has no effect, and may raise ``Unfit`` or ``Strayed``."""
+    def recorder(self, one: Pass) -> Callable[[bool], StepGraph]:
+        """Gives a graph, with branches or without, that has been checked on this pass.
+
+        Neither has any effect, and both may raise ``Unfit`` or ``Strayed``.
+        """
         guard, trace = self.guard, self._trace
         assert guard is not None and trace is not None
         audit, reads, versions = Audit(whole_step=False), list[bool](), list(map(autograd.version, guard.tensors))
@@ -153,19 +156,23 @@ class StepAudit:
         expected = self._outcome(one, audited)
         # A write through `.data` leaves the version as it is.
         written = [each for each, then in zip(guard.tensors, versions, strict=True) if autograd.version(each) != then]
-        graph = StepGraph(one, guard, trace, written, reads)
-        if changed := guard.change():
-            raise Unfit(f"it changes {changed}, which a replay would not")
-        if not (trace.covers(graph.trace) and trace.covers(audit.python)):
-            trace.include(graph.trace)
-            trace.include(audit.python)
-            self.guard = self._new_guard(one)
-        found = self._outcome(one, graph)
-        error = max(map(distance.between_whole, expected, found)) if len(expected) == len(found) else float("inf")
         precision = distance.precision_of([*guard.tensors, *one.inputs], any("conv" in op for op in audit.operators))
-        if not agreement.check("updates", error, precision).holds:
-            raise Unfit("a replay gave other results")
-        return graph
+
+        def record(branches: bool) -> StepGraph:
+            graph = StepGraph(one, guard, trace, written, reads, branches)
+            if changed := guard.change():
+                raise Unfit(f"it changes {changed}, which a replay would not")
+            if not (trace.covers(graph.trace) and trace.covers(audit.python)):
+                trace.include(graph.trace)
+                trace.include(audit.python)
+                self.guard = self._new_guard(one)
+            found = self._outcome(one, graph)
+            error = max(map(distance.between_whole, expected, found)) if len(expected) == len(found) else float("inf")
+            if not agreement.check("updates", error, precision).holds:
+                raise Unfit("a replay gave other results")
+            return graph
+
+        return record
 
 
 def _condition(one: Pass) -> object:

@@ -15,6 +15,7 @@ from nbperf._compat import autograd, graphs
 from nbperf._compat.autograd import memory_of
 from nbperf._compat.interrupts import deferred
 from nbperf.speedups.calls import Unfit
+from nbperf.speedups.graphs.branches import branching
 from nbperf.speedups.graphs.graph import gradient, is_input
 from nbperf.speedups.graphs.module_audit import by_dtype, nodes_behind
 from nbperf.speedups.graphs.module_graph import Gradients
@@ -190,18 +191,22 @@ class StepGraph:
     """Building one changes nothing.
 
     ``written`` is what such a pass changes in place, apart from gradients. ``reads`` says of each part whether it uses
-    the gradients that were there before it.
+    the gradients that were there before it. With ``branches``, independent operators run side by side.
     """
 
-    def __init__(self, one: Pass, guard: Guard, trace: CallTrace, written: Tensors, reads: Sequence[bool]) -> None:
+    def __init__(
+        self, one: Pass, guard: Guard, trace: CallTrace, written: Tensors, reads: Sequence[bool], branches: bool
+    ) -> None:
         weights, self._written, self.trace = guard.all_weights, written, CallTrace(within=trace)
         device, pool = (one.inputs or guard.tensors)[0].device, graphs.new_pool()
+        self.has_branches = branches
         self._parts: list[_PartGraph] = []
         #: Gives the cell's variables as the first of two parts has left them.
         self._early: Callable[[], dict[str, Any]] = dict
 
         def record(part: Callable[[], None]) -> None:
             traced = self.trace.active()(part)
+            traced = branching(device)(traced) if branches else traced
             if self._parts and one.statements.at_top:
                 early = {name: one.names[name] for name in one.statements.parts[0].bound if name in one.names}
                 self._early = _copier(early, guard)

@@ -38,7 +38,7 @@ from nbperf.tools.fast.modules import ModuleDoor
 from nbperf.tools.fast.optimizers import OptimizerDoor
 from nbperf.tools.fast.report import FastReport
 from nbperf.tools.fast.run_state import HISTORY, RunState
-from nbperf.tools.fast.steps import StepDoor
+from nbperf.tools.fast.step_door import StepDoor
 
 #: With a GPU, this much may be spent on any cell. It is too short to notice, and lets a loop of unknown length start.
 _ALLOWANCE_S = 0.15

@@ -1,4 +1,4 @@
-"""The loop's door: one graph for the tensor work around a backward pass, where that beats the modules' own graphs."""
+"""One step: a graph for the tensor work around its backward pass, where that beats the modules' own graphs."""
 
 from __future__ import annotations
 
@@ -9,32 +9,32 @@ import statistics
 import sys
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from time import perf_counter as clock
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from nbperf._compat import autograd, cuda, dynamo, graphs, modes, optim
+from nbperf._compat import autograd, cuda, forks, optim
 from nbperf._compat.autograd import memory_of
-from nbperf._compat.patching import Patches
 from nbperf.errors import describe
 from nbperf.hardware import machine
-from nbperf.observe import reach
-from nbperf.observe.usercode import Place, is_user_class, names_in, place_of, variables_of
+from nbperf.observe.usercode import Place, place_of, variables_of
 from nbperf.speedups.calls import Unfit
+from nbperf.speedups.graphs.branches import MOST_HELD_BYTES
 from nbperf.speedups.graphs.graph import is_input, modes_now
 from nbperf.speedups.graphs.statements import Statements
 from nbperf.speedups.graphs.step_audit import StepAudit
 from nbperf.speedups.graphs.step_graph import Pass, StepGraph
-from nbperf.speedups.graphs.step_source import with_switches
 from nbperf.speedups.guard.call_trace import CallTrace, Strayed
 from nbperf.speedups.guard.saved_values import is_plain
 from nbperf.tools.fast.ledger import MODELS
-from nbperf.tools.fast.modules import ModuleDoor
-from nbperf.tools.fast.run_state import RunState
+from nbperf.tools.fast.trials import Timing
 
-STEP_GRAPH = "step graph"
+if TYPE_CHECKING:
+    from nbperf.tools.fast.step_door import StepDoor
+
+STEP_GRAPH, BRANCHES = "step graph", "kernels side by side"
 #: So many passes run as they are. More do where the modules' own speed-ups are to show what they gain first.
 _WATCHED, _WATCHED_WITH_MODULES = 4, 30
 #: A replay takes the host about this long, and has to gain this much.
@@ -50,9 +50,8 @@ _MOST_GRAPHS, _MOST_KEYS, _MOST_CHURN, _FEWEST_REPLAYS = 4, 256, 3, 50
 _LEAST_SHARE = 0.2
 #: Two parts are tried singly once so many more of their passes have run as written than have been replayed.
 _MOST_UNSERVED = 12
-_MOST_FUNCTIONS = 200
-#: Code that uses one of these sees to its own step.
-_OWN_SPEED_UPS = {"compile", "graphed", "CUDAGraph", "make_graphed_callables"}
+#: Branches are tried in the hope of saving this share of the wait for the GPU, and have to gain this much.
+_HOPED_SHARE, _BRANCH_GAIN = 0.25, 1.1
 
 
 class Step:
@@ -112,9 +111,13 @@ class Step:
         if self._passes >= (_WATCHED_WITH_MODULES if self._calls and not shared.second_derivatives else _WATCHED):
             self._decide(min(self._live), statistics.median_low(self._plain))
 
+    @property
+    def _passes_left(self) -> int:
+        return max(self._planned - self._passes, self._passes)
+
     def _decide(self, live_s: float, plain_s: float) -> None:
         self._planned = self._planned or self._ledger.planned()[0]
-        left, cost_s = max(self._planned - self._passes, self._passes), _SET_UP_S + _SET_UP_PASSES * plain_s
+        left, cost_s = self._passes_left, _SET_UP_S + _SET_UP_PASSES * plain_s
         horizon_s = (clock() - self._first_s - self._ledger.spent_s) * (1 + left / self._passes)
         if live_s < 2 * _REPLAY_S or (self._calls and self._door.shared.shapes_vary):
             self.stop()
@@ -267,101 +270,47 @@ class Step:
         )
         return self.is_on and recurs and len(self._graphs) < _MOST_GRAPHS and CallTrace.is_possible()
 
-    def _record(self, key: Hashable, one: Pass) -> StepGraph | None:
-        assert self._audit.guard is not None
-        device, memory = (one.inputs or self._audit.guard.tensors)[0].device, self._door.shared.memory
-        if not memory.has_room(device, cuda.reserved_and_allocated(device.index)[0] - memory.bytes):
-            raise Unfit("it would take too much of the GPU's memory")
-        with memory.counting(device):
-            graph = self._audit.record(one)
-        times = []
+    def _timing(self, graph: StepGraph, one: Pass) -> Timing:
+        found = []
         for _ in range(3):
             with self._audit.trial(one) as own:
                 machine.synchronize()
                 began = clock()
                 graph(own)
+                launched = clock()
                 machine.synchronize()
-                times.append(clock() - began)
-        if min(times) * _GAIN > max(0.0, min(self._live) - self._update_s):
+                found.append(Timing(clock() - began, launched - began))
+        return min(found)
+
+    def _record(self, key: Hashable, one: Pass) -> StepGraph | None:
+        assert self._audit.guard is not None
+        device, memory = (one.inputs or self._audit.guard.tensors)[0].device, self._door.shared.memory
+        if not memory.has_room(device, cuda.reserved_and_allocated(device.index)[0] - memory.bytes):
+            raise Unfit("it would take too much of the GPU's memory")
+        record, began, taken = self._audit.recorder(one), clock(), memory.bytes
+        with memory.counting(device):
+            graph = record(False)
+        timing = self._timing(graph, one)
+        branches_pay = _branches_may_pay(timing, self._passes_left, clock() - began)
+        if branches_pay and memory.has_room(device, forks.COUNT * (memory.bytes - taken) + MOST_HELD_BYTES):
+            with contextlib.suppress(Exception), memory.counting(device):  # The first graph serves then.
+                if _branches_gain(timing, with_branches := self._timing(branched := record(True), one)):
+                    graph, timing = branched, with_branches
+        if timing.total_s * _GAIN > max(0.0, min(self._live) - self._update_s):
             self.stop()
             return None
-        self._graphs[key], self._replay_s = graph, min(times)
-        self._ledger.apply(STEP_GRAPH, self._name)
+        self._graphs[key], self._replay_s = graph, timing.total_s
+        for name in [STEP_GRAPH] + [BRANCHES] * graph.has_branches:
+            self._ledger.apply(name, self._name)
         return graph
 
 
-class StepDoor:
-    """``on_pass`` is told how many modules' calls a pass has stood for."""
+def _branches_may_pay(without: Timing, passes: int, recording_s: float) -> bool:
+    """Recording with them takes about twice as long."""
+    return _HOPED_SHARE * (without.total_s - without.launch_s) * passes > 2 * recording_s
 
-    def __init__(
-        self, shared: RunState, modules: ModuleDoor, is_open: Callable[[], bool], on_pass: Callable[[int], None]
-    ) -> None:
-        self.shared, self.modules, self._is_open, self.on_pass = shared, modules, is_open, on_pass
-        self._steps: list[Step] = []
-        self._patches = Patches()
-        self._seen: dict[int, object] = {}
 
-    def admits(self) -> bool:
-        if self.modules.closed or self.modules.in_call or not (graphs.started() and self._is_open()):
-            return False
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return False
-        return modes.allows_own_work()
-
-    def install(self, patches: Patches) -> None:
-        self._patches = patches
-
-    def _new_step(self, statements: Statements) -> Step:
-        self._steps.append(Step(statements, self))
-        return self._steps[-1]
-
-    def _functions(self, words: Iterable[str], names: dict[str, Any]) -> Iterator[types.FunctionType]:
-        """The user's functions that these words lead to, and the methods of the user's objects among them."""
-        pending = [names[word] for word in words if word in names]
-        while pending and len(self._seen) < _MOST_FUNCTIONS:
-            found = pending.pop()
-            kind = found if issubclass(type(found), type) else type(found)
-            key = found if kind in (types.FunctionType, types.ModuleType) else kind
-            if id(key) in self._seen:
-                continue
-            if reach.is_user_function(found):
-                pending += (found.__globals__[word] for word in names_in(found.__code__) if word in found.__globals__)
-                yield found
-            elif (kind is types.ModuleType and reach.is_user_module(found)) or is_user_class(kind):
-                own = (each for each in vars(key).values() if type(each) is types.FunctionType)
-                pending += (*own, *getattr(key, "__bases__", ()))
-            else:
-                continue
-            self._seen[id(key)] = key
-
-    def adopt(self, code: types.CodeType, names: dict[str, Any]) -> types.CodeType:
-        """Give switches to a top-level statement, and for the rest of the run to the functions that it names."""
-        if not graphs.may_start() or dynamo.has_compiled():
-            return code
-        functions = list(self._functions(names_in(code), names))
-        if any(_OWN_SPEED_UPS & names_in(each) for each in (code, *(each.__code__ for each in functions))):
-            return code
-        with self.shared.ledger.spending(), contextlib.suppress(Exception):  # The code then runs as it is.
-            for function in functions:
-                if (new := with_switches(function.__code__, self._new_step)) is not function.__code__:
-                    self._patches.set(function, "__code__", new)
-            return with_switches(code, self._new_step)
-        return code
-
-    @property
-    def has_graphs(self) -> bool:
-        return any(step.has_graphs for step in self._steps)
-
-    def yield_memory(self) -> None:
-        for step in self._steps:
-            step.stop("the GPU's memory ran short" * step.has_graphs)
-
-    def release(self) -> None:
-        """Hold no model and no GPU memory."""
-        for step in self._steps:
-            step.release()
-
-    def close(self) -> None:
-        while self._steps:
-            self._steps.pop().stop()
-        self._seen.clear()
+def _branches_gain(without: Timing, with_branches: Timing) -> bool:
+    """They take longer to launch, which is all that a loop gets that never waits for the GPU."""
+    saved_s, added_s = without.total_s - with_branches.total_s, with_branches.launch_s - without.launch_s
+    return with_branches.total_s * _BRANCH_GAIN < without.total_s and saved_s > added_s

@@ -13,10 +13,12 @@ from hypothesis import strategies as st
 
 from nbperf._compat import cuda, graphs
 from nbperf.observe.usercode import is_notebook_file
+from nbperf.speedups.graphs import branches
 from nbperf.speedups.graphs.step_graph import StepGraph
 from nbperf.tools.fast import steps
+from nbperf.tools.fast.trials import Timing
 
-GRAPH = "step graph"
+GRAPH, BRANCHES = "step graph", "kernels side by side"
 MOVE = "x, y = x.to(device), y.to(device)\n"
 STEP = "opt.zero_grad()\nloss = F.mse_loss(model(x), y)\nloss.backward()\nopt.step()\n"
 SLOPE = "out = model(x)\nslope, = torch.autograd.grad(out, x, torch.ones_like(out), create_graph=True)\n"
@@ -136,6 +138,28 @@ def written(twins, where, before, epoch, step):
 def test_a_replayed_step_does_all_that_the_loop_does(twins, replays, name, where):
     result = twins(*written(twins, where, *REPLAYED[name]))
     assert GRAPH in result.names and len(replays) > 12
+
+
+@pytest.fixture
+def with_branches(twins, monkeypatch):
+    monkeypatch.setattr(steps, "_branches_may_pay", lambda *args: True)
+
+
+@pytest.mark.parametrize("name", REPLAYED)
+def test_so_does_one_with_branches(twins, replays, with_branches, name):
+    result = twins(*written(twins, "cell", *REPLAYED[name]))
+    assert {GRAPH, BRANCHES} <= result.names and len(replays) > 12
+
+
+def test_a_step_keeps_its_graph_where_branches_fail(twins, replays, with_branches, monkeypatch):
+    monkeypatch.setattr(branches, "_written_arguments", mock.Mock(side_effect=RuntimeError))
+    result = twins(cell=twins.loop(step=MOVE + STEP))
+    assert BRANCHES not in result.names and len(replays) > 30 and not result.reasons
+
+
+@pytest.mark.parametrize(("total_s", "launch_s", "gains"), [(6, 3, True), (9.5, 2, False), (8, 5, False)])
+def test_branches_have_to_save_more_than_they_add_to_the_launch(total_s, launch_s, gains):
+    assert steps._branches_gain(Timing(10, 2), Timing(total_s, launch_s)) is gains
 
 
 def test_a_gan_is_replayed_around_its_update_and_counts_its_steps_as_ever(twins, replays):
