@@ -31,7 +31,7 @@ class StepAudit:
         self.guard: Guard | None = None
         #: Why the statements have to run as they are, and where.
         self.obstacle: tuple[str, Place | None] | None = None
-        self.backward_passes = 0
+        self.backward_passes = self.operators = 0
         #: The memory that an input must not share, since a replay works on a copy of the input.
         self.changed_memory: set[int] = set()
         self._trace: CallTrace | None = None
@@ -94,7 +94,7 @@ class StepAudit:
                     _check_pass(one, inputs, results, guard, audit)
                     self.guard, self._state = guard, changing(guard.tensors, audit.written)
                     self.changed_memory = {memory_of(each) for group in (*self._state, guard.weights) for each in group}
-                    self.backward_passes = len(audit.events)
+                    self.backward_passes, self.operators = len(audit.events), len(audit.operators)
                     return results
                 if self._has_flaw:
                     raise Unfit(

@@ -52,6 +52,8 @@ _LEAST_SHARE = 0.2
 _MOST_UNSERVED = 12
 #: Branches are tried in the hope of saving this share of the wait for the GPU, and have to gain this much.
 _HOPED_SHARE, _BRANCH_GAIN = 0.25, 1.1
+#: Operators that take longer on average fill the GPU on their own.
+_SMALL_OPERATOR_S = 5e-6
 
 
 class Step:
@@ -291,11 +293,12 @@ class Step:
         with memory.counting(device):
             graph = record(False)
         timing = self._timing(graph, one)
-        branches_pay = _branches_may_pay(timing, self._passes_left, clock() - began)
-        if branches_pay and memory.has_room(device, forks.COUNT * (memory.bytes - taken) + MOST_HELD_BYTES):
+        may_pay = _branches_may_pay(timing, self._audit.operators, self._passes_left, clock() - began)
+        if may_pay and memory.has_room(device, forks.COUNT * (memory.bytes - taken) + MOST_HELD_BYTES):
             with contextlib.suppress(Exception), memory.counting(device):  # The first graph serves then.
-                if _branches_gain(timing, with_branches := self._timing(branched := record(True), one)):
-                    graph, timing = branched, with_branches
+                branched = record(True)
+                if _branches_gain(timing, other := self._timing(branched, one)):
+                    graph, timing = branched, other
         if timing.total_s * _GAIN > max(0.0, min(self._live) - self._update_s):
             self.stop()
             return None
@@ -305,12 +308,15 @@ class Step:
         return graph
 
 
-def _branches_may_pay(without: Timing, passes: int, recording_s: float) -> bool:
+def _branches_may_pay(without: Timing, operators: int, passes: int, recording_s: float) -> bool:
     """Recording with them takes about twice as long."""
-    return _HOPED_SHARE * (without.total_s - without.launch_s) * passes > 2 * recording_s
+    wait_s = without.total_s - without.launch_s
+    return (
+        without.launch_s < wait_s < _SMALL_OPERATOR_S * operators and _HOPED_SHARE * wait_s * passes > 2 * recording_s
+    )
 
 
 def _branches_gain(without: Timing, with_branches: Timing) -> bool:
-    """They take longer to launch, which is all that a loop gets that never waits for the GPU."""
+    """They can take longer to launch, which is all that a loop gets that never waits for the GPU."""
     saved_s, added_s = without.total_s - with_branches.total_s, with_branches.launch_s - without.launch_s
     return with_branches.total_s * _BRANCH_GAIN < without.total_s and saved_s > added_s

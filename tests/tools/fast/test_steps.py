@@ -157,6 +157,14 @@ def test_a_step_keeps_its_graph_where_branches_fail(twins, replays, with_branche
     assert BRANCHES not in result.names and len(replays) > 30 and not result.reasons
 
 
+@pytest.mark.parametrize(
+    ("launch_s", "operators", "passes", "are_tried"),
+    [(2e-4, 600, 1500, True), (2e-4, 100, 1500, False), (2e-4, 600, 200, False), (7e-4, 600, 1500, False)],
+)
+def test_branches_are_tried_for_many_waits_for_small_kernels(launch_s, operators, passes, are_tried):
+    assert steps._branches_may_pay(Timing(1.2e-3, launch_s), operators, passes, recording_s=0.05) is are_tried
+
+
 @pytest.mark.parametrize(("total_s", "launch_s", "gains"), [(6, 3, True), (9.5, 2, False), (8, 5, False)])
 def test_branches_have_to_save_more_than_they_add_to_the_launch(total_s, launch_s, gains):
     assert steps._branches_gain(Timing(10, 2), Timing(total_s, launch_s)) is gains
