@@ -11,6 +11,7 @@ from nbperf.tools.fast import (
     optimizers,
     run,
     run_state,
+    step_trials,
     steps,
     trials,
 )
@@ -20,8 +21,6 @@ def install(monkeypatch, step_graphs=False):
     monkeypatch.setattr(steps, "_WATCHED_WITH_MODULES", 5 if step_graphs else 10**6)
     monkeypatch.setattr(steps, "_WATCHED", 4 if step_graphs else 10**6)
     for name, value in (
-        ("_branches_may_pay", lambda *args: False),
-        ("_branches_gain", lambda *args: True),
         ("_REPLAY_S", 0),
         ("_GAIN", 0),
         ("_SET_UP_S", -1e9),
@@ -29,6 +28,8 @@ def install(monkeypatch, step_graphs=False):
         ("_FEWEST_REPLAYS", 4),
     ):
         monkeypatch.setattr(steps, name, value)
+    monkeypatch.setattr(step_trials, "_branches_may_pay", lambda *args: False)
+    monkeypatch.setattr(step_trials, "_branches_gain", lambda *args: True)
     monkeypatch.setattr(ledger.Ledger, "affords", lambda *args, **options: True)
     for name in ("_GRAPH_GAIN", "_RECIPE_GAIN", "_HALF_GAIN", "_REPLAY_S", "_BRIEF_S"):
         monkeypatch.setattr(chooser, name, 0)

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from nbperf._compat.interrupts import deferred
+
 COUNT = 4
 #: Runs work on a stream after some events. Returns the work's result, and the event at its end.
 Launch = Callable[[int, Iterable[Any], Callable[[], Any]], tuple[Any, Any]]
@@ -60,7 +62,8 @@ def forked(device: torch.device) -> Iterator[Launch]:
         if _last_nodes(trunk) != at_the_fork:
             raise RuntimeError("a kernel was launched outside torch's operators")
     finally:
-        torch.cuda.set_stream(trunk)
-        for each in streams:
-            with contextlib.suppress(RuntimeError):  # The end of a recording that has failed says so itself.
-                trunk.wait_stream(each)
+        with deferred():
+            torch.cuda.set_stream(trunk)
+            for each in streams:
+                with contextlib.suppress(RuntimeError):  # The end of a recording that has failed says so itself.
+                    trunk.wait_stream(each)

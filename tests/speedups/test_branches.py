@@ -1,6 +1,7 @@
 """A graph with branches does what its operators do one after the other, however the branches are held up."""
 
 import contextlib
+import copy
 import itertools
 import weakref
 
@@ -25,6 +26,8 @@ OPERATIONS = {
     "out": lambda a, b: torch.mul(b.sin(), 2, out=a),
     "list": lambda a, b: (torch._foreach_add_([a], [b.sin()]), a)[1],
     "statistics": lambda a, b: (functional.batch_norm(b.sin(), *a.view(-1)[:128].chunk(2), training=True), a)[1] if a.is_contiguous() else a,
+    "convolution": lambda a, b: functional.conv2d(b[None], a[None, None, :3, :3].sin(), padding=1)[0].tanh(),
+    "spectrum": lambda a, b: torch.fft.rfft(b).abs()[:, :32].repeat(1, 2).sin(),
     "sum": lambda a, b: a - b.mean(0),
     "filled later": lambda a, b: torch.empty_like(a).copy_(b),
     "drawn": lambda a, b: torch.rand_like(a) + b,
@@ -128,7 +131,16 @@ def test_memory_that_another_branch_reads_is_kept_up_to_a_bound(launches, monkey
     assert shared() is None
 
 
-def test_a_sparse_tensor_rules_branches_out(launches):
-    x = torch.eye(2).to_sparse()
-    with pytest.raises(Unfit), branches.branching(x.device):
-        x * 2
+@pytest.mark.parametrize("run", [lambda x: x.to_sparse() * 2, copy.copy])
+def test_memory_that_cannot_be_followed_rules_branches_out(launches, run):
+    x = torch.eye(2)
+    with pytest.raises(Unfit), branches.branching(x.device), contextlib.suppress(Exception):
+        run(x)
+
+
+def test_zeros_without_memory_do_not(launches):
+    x = torch.tensor([1.0, -2.0], requires_grad=True)
+    with branches.branching(x.device):
+        (slope,) = torch.autograd.grad((x.abs() * x).sum(), x, create_graph=True)
+        slope.sum().backward()
+    assert x.grad.tolist() == [2, -2] and len({stream for stream, _ in launches}) > 1

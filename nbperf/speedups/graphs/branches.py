@@ -38,6 +38,7 @@ def _written_arguments(operator: Any) -> int | None:
     """How many, from the first. ``None`` where it may touch more than it declares, as batch norm does."""
     tags, arguments = set(operator.tags), operator._schema.arguments
     is_known = operator.namespace == "aten" and (operator._opname in _DECLARED or tags & _TAGS)
+    is_known = is_known and "fft" not in operator._opname  # Its plans are shared.
     written = [index for index, each in enumerate(arguments) if each.alias_info and each.alias_info.is_write]
     return len(written) if is_known and not tags & _BARRING_TAGS and written in ([], [0]) else None
 
@@ -47,7 +48,9 @@ def _storages(values: Iterable[Any]) -> dict[int, torch.UntypedStorage]:
     for each in values:
         if isinstance(each, (list, tuple)):
             found.update(_storages(each))
-        elif isinstance(each, torch.Tensor):
+        elif isinstance(each, (torch.UntypedStorage, torch.TypedStorage)):
+            raise Unfit("a tensor is given the memory of another")
+        elif isinstance(each, torch.Tensor) and not each._is_zerotensor():
             if type(each) not in (torch.Tensor, torch.nn.Parameter) or each.layout != torch.strided:
                 raise Unfit("the memory of a tensor cannot be followed")
             storage = each.untyped_storage()
@@ -83,6 +86,15 @@ class _Scheduler:
         self._blocks: dict[int, _Block] = {}
         self._held: dict[int, torch.UntypedStorage] = {}
         self._held_bytes = 0
+        #: It is raised at the end, out of reach of the user's ``except``.
+        self.problem = ""
+
+    def _memory(self, values: Iterable[Any]) -> dict[int, torch.UntypedStorage]:
+        try:
+            return _storages(values)
+        except Unfit as error:
+            self.problem = str(error)
+            return {}
 
     def _branch_after(self, earlier: list[_Launched]) -> int:
         """One that has nothing else to finish first, or else the one that has rested longest."""
@@ -101,11 +113,11 @@ class _Scheduler:
         return result, self._last[branch]
 
     def __call__(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        work, given = functools.partial(operator, *args, **kwargs), _storages((*args, *kwargs.values()))
+        work, given = functools.partial(operator, *args, **kwargs), self._memory((*args, *kwargs.values()))
         if _only_views(operator):
             return work()
         blocks, count = self._blocks, _written_arguments(operator)
-        written = _storages(args[: count or 0]).keys()
+        written = self._memory(args[: count or 0]).keys()
         # Older memory may also be reachable under another address.
         if count is None or not written <= blocks.keys() or self._held_bytes > MOST_HELD_BYTES:
             result, launched = self._run(0, self._last, work)
@@ -115,7 +127,7 @@ class _Scheduler:
             earlier += (reader for each in written for reader in blocks[each].readers)
             result, launched = self._run(self._branch_after(earlier), earlier, work)
             self._note_use(given, written, launched)
-        for address in _storages([result]).keys() - given.keys():
+        for address in self._memory([result]).keys() - given.keys():
             blocks[address] = _Block(launched.branch, launched)
         return result
 
@@ -134,5 +146,7 @@ class _Scheduler:
 @contextlib.contextmanager
 def branching(device: torch.device) -> Iterator[None]:
     """Inside the recording of a graph, which is of no use if this raises."""
-    with forks.forked(device) as launch, dispatch.EveryOperator(_Scheduler(launch)):
+    with forks.forked(device) as launch, dispatch.EveryOperator(scheduler := _Scheduler(launch)):
         yield
+    if scheduler.problem:
+        raise Unfit(scheduler.problem)

@@ -22,6 +22,9 @@ from nbperf.speedups.graphs.step_graph import Pass, StepGraph, check_results
 from nbperf.speedups.guard.call_trace import CallTrace
 from nbperf.speedups.guard.guard import Guard
 
+#: Gives a graph that has been checked, with branches or without.
+Recorder = Callable[[bool], StepGraph]
+
 
 class StepAudit:
     """One pass shows the lines to build a guard from, and the next one that the guard holds all through a pass."""
@@ -130,11 +133,8 @@ class StepAudit:
                 between,
             ]
 
-    def recorder(self, one: Pass) -> Callable[[bool], StepGraph]:
-        """Gives a graph, with branches or without, that has been checked on this pass.
-
-        Neither has any effect, and both may raise ``Unfit`` or ``Strayed``.
-        """
+    def recorder(self, one: Pass) -> Recorder:
+        """For this pass. Neither it nor its result has any effect, and both may raise ``Unfit`` or ``Strayed``."""
         guard, trace = self.guard, self._trace
         assert guard is not None and trace is not None
         audit, reads, versions = Audit(whole_step=False), list[bool](), list(map(autograd.version, guard.tensors))

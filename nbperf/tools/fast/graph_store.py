@@ -49,6 +49,11 @@ class GraphMemory:
         finally:
             self.bytes += max(0, cuda.reserved_and_allocated(device.index)[0] - reserved)
 
+    def give_back(self, size: int) -> None:
+        """So many bytes of a graph that has gone."""
+        torch.cuda.empty_cache()
+        self.bytes -= size
+
     def is_short(self, device: torch.device) -> bool:
         """To the allocator, what a graph needs only while it runs looks free."""
         free, total = machine.gpu_room(device)

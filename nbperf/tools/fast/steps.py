@@ -15,13 +15,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from nbperf._compat import autograd, cuda, forks, optim
+from nbperf._compat import autograd, optim
 from nbperf._compat.autograd import memory_of
 from nbperf.errors import describe
 from nbperf.hardware import machine
 from nbperf.observe.usercode import Place, place_of, variables_of
 from nbperf.speedups.calls import Unfit
-from nbperf.speedups.graphs.branches import MOST_HELD_BYTES
 from nbperf.speedups.graphs.graph import is_input, modes_now
 from nbperf.speedups.graphs.statements import Statements
 from nbperf.speedups.graphs.step_audit import StepAudit
@@ -29,7 +28,7 @@ from nbperf.speedups.graphs.step_graph import Pass, StepGraph
 from nbperf.speedups.guard.call_trace import CallTrace, Strayed
 from nbperf.speedups.guard.saved_values import is_plain
 from nbperf.tools.fast.ledger import MODELS
-from nbperf.tools.fast.trials import Timing
+from nbperf.tools.fast.step_trials import StepTrials
 
 if TYPE_CHECKING:
     from nbperf.tools.fast.step_door import StepDoor
@@ -50,10 +49,6 @@ _MOST_GRAPHS, _MOST_KEYS, _MOST_CHURN, _FEWEST_REPLAYS = 4, 256, 3, 50
 _LEAST_SHARE = 0.2
 #: Two parts are tried singly once so many more of their passes have run as written than have been replayed.
 _MOST_UNSERVED = 12
-#: Branches are tried in the hope of saving this share of the wait for the GPU, and have to gain this much.
-_HOPED_SHARE, _BRANCH_GAIN = 0.25, 1.1
-#: Operators that take longer on average fill the GPU on their own.
-_SMALL_OPERATOR_S = 5e-6
 
 
 class Step:
@@ -63,7 +58,7 @@ class Step:
         self.is_on = True
         self._statements, self._door, self._ledger = statements, door, door.shared.ledger
         self._name = f"line {statements.place[1]}" if statements.at_top else f"{statements.place[2]}()"
-        self._audit = StepAudit()
+        self._audit, self._trials, self._has_branched = StepAudit(), StepTrials(door.shared), False
         self._graphs: dict[Hashable, StepGraph] = {}
         self._sightings: collections.Counter[Hashable] = collections.Counter()
         self._last: list[weakref.ref[torch.Tensor] | None] = []
@@ -90,7 +85,12 @@ class Step:
         # Where the modules have their own graphs, little is lost. Two parts go on as steps of their own.
         is_loss = self._replay_s or not (self._calls and self._door.modules.has_graphs)
         if reason and is_loss and not self._statements.update:
-            self._ledger.decline(STEP_GRAPH, self._name, reason, place or self._statements.place)
+            for name in self._speed_ups:
+                self._ledger.decline(name, self._name, reason, place or self._statements.place)
+
+    @property
+    def _speed_ups(self) -> list[str]:
+        return [STEP_GRAPH] + [BRANCHES] * self._has_branched
 
     @property
     def has_graphs(self) -> bool:
@@ -272,51 +272,13 @@ class Step:
         )
         return self.is_on and recurs and len(self._graphs) < _MOST_GRAPHS and CallTrace.is_possible()
 
-    def _timing(self, graph: StepGraph, one: Pass) -> Timing:
-        found = []
-        for _ in range(3):
-            with self._audit.trial(one) as own:
-                machine.synchronize()
-                began = clock()
-                graph(own)
-                launched = clock()
-                machine.synchronize()
-                found.append(Timing(clock() - began, launched - began))
-        return min(found)
-
     def _record(self, key: Hashable, one: Pass) -> StepGraph | None:
-        assert self._audit.guard is not None
-        device, memory = (one.inputs or self._audit.guard.tensors)[0].device, self._door.shared.memory
-        if not memory.has_room(device, cuda.reserved_and_allocated(device.index)[0] - memory.bytes):
-            raise Unfit("it would take too much of the GPU's memory")
-        record, began, taken = self._audit.recorder(one), clock(), memory.bytes
-        with memory.counting(device):
-            graph = record(False)
-        timing = self._timing(graph, one)
-        may_pay = _branches_may_pay(timing, self._audit.operators, self._passes_left, clock() - began)
-        if may_pay and memory.has_room(device, forks.COUNT * (memory.bytes - taken) + MOST_HELD_BYTES):
-            with contextlib.suppress(Exception), memory.counting(device):  # The first graph serves then.
-                branched = record(True)
-                if _branches_gain(timing, other := self._timing(branched, one)):
-                    graph, timing = branched, other
+        graph, timing = self._trials.best_graph(self._audit, one, self._passes_left)
         if timing.total_s * _GAIN > max(0.0, min(self._live) - self._update_s):
             self.stop()
             return None
         self._graphs[key], self._replay_s = graph, timing.total_s
-        for name in [STEP_GRAPH] + [BRANCHES] * graph.has_branches:
+        self._has_branched |= graph.has_branches
+        for name in self._speed_ups:
             self._ledger.apply(name, self._name)
         return graph
-
-
-def _branches_may_pay(without: Timing, operators: int, passes: int, recording_s: float) -> bool:
-    """Recording with them takes about twice as long."""
-    wait_s = without.total_s - without.launch_s
-    return (
-        without.launch_s < wait_s < _SMALL_OPERATOR_S * operators and _HOPED_SHARE * wait_s * passes > 2 * recording_s
-    )
-
-
-def _branches_gain(without: Timing, with_branches: Timing) -> bool:
-    """They can take longer to launch, which is all that a loop gets that never waits for the GPU."""
-    saved_s, added_s = without.total_s - with_branches.total_s, with_branches.launch_s - without.launch_s
-    return with_branches.total_s * _BRANCH_GAIN < without.total_s and saved_s > added_s

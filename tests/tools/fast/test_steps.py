@@ -1,5 +1,6 @@
 """Loops that tempt a graph of the whole step into a wrong result."""
 
+import contextlib
 import sys
 import textwrap
 import time
@@ -13,9 +14,8 @@ from hypothesis import strategies as st
 
 from nbperf._compat import cuda, graphs
 from nbperf.observe.usercode import is_notebook_file
-from nbperf.speedups.graphs import branches
 from nbperf.speedups.graphs.step_graph import StepGraph
-from nbperf.tools.fast import steps
+from nbperf.tools.fast import chooser, graph_store, step_trials, steps
 from nbperf.tools.fast.trials import Timing
 
 GRAPH, BRANCHES = "step graph", "kernels side by side"
@@ -142,7 +142,7 @@ def test_a_replayed_step_does_all_that_the_loop_does(twins, replays, name, where
 
 @pytest.fixture
 def with_branches(twins, monkeypatch):
-    monkeypatch.setattr(steps, "_branches_may_pay", lambda *args: True)
+    monkeypatch.setattr(step_trials, "_branches_may_pay", lambda *args: True)
 
 
 @pytest.mark.parametrize("name", REPLAYED)
@@ -151,10 +151,37 @@ def test_so_does_one_with_branches(twins, replays, with_branches, name):
     assert {GRAPH, BRANCHES} <= result.names and len(replays) > 12
 
 
-def test_a_step_keeps_its_graph_where_branches_fail(twins, replays, with_branches, monkeypatch):
-    monkeypatch.setattr(branches, "_written_arguments", mock.Mock(side_effect=RuntimeError))
-    result = twins(cell=twins.loop(step=MOVE + STEP))
+UNBRANCHED = {
+    "a copy that shares its memory": "def extra(y):\n    return copy.copy(y.sin()).mean()",
+    "a subclass under an except": "class Own(nn.Parameter): pass\nown = Own(torch.ones(4, device=device))\ndef extra(y):\n    try:\n        return (y * own).mean()\n    except Exception:\n        return 0",
+}
+
+
+@pytest.mark.parametrize("name", UNBRANCHED)
+def test_a_step_keeps_its_graph_where_branches_cannot_be(twins, replays, with_branches, name):
+    result = twins(UNBRANCHED[name], twins.loop(step=MOVE + adding("extra(y)")))
     assert BRANCHES not in result.names and len(replays) > 30 and not result.reasons
+
+
+def test_branches_that_have_not_gained_are_not_tried_again_or_counted(twins, with_branches, monkeypatch):
+    @contextlib.contextmanager
+    def counting(memory, device):
+        yield
+        memory.bytes += 10
+        counts.append(memory.bytes)
+
+    counts, gains = [], mock.Mock(return_value=False)
+    monkeypatch.setattr(step_trials, "_branches_gain", gains)
+    monkeypatch.setattr(graph_store.GraphMemory, "counting", counting)
+    monkeypatch.setattr(chooser.Chooser, "_try_graph", lambda *args: None)
+    result = twins(*written(twins, "cell", *REPLAYED["an annealed weight"]))
+    assert BRANCHES not in result.names and gains.call_count == 1 and counts[:3] == [10, 20, 20]
+
+
+def test_branches_end_with_their_graph(twins, with_branches):
+    before, cell = written(twins, "cell", *REPLAYED["a late print"])
+    declined = twins(before, cell).report.declined
+    assert {each.name for each in declined if each.reason.startswith("from step")} == {GRAPH, BRANCHES}
 
 
 @pytest.mark.parametrize(
@@ -162,12 +189,12 @@ def test_a_step_keeps_its_graph_where_branches_fail(twins, replays, with_branche
     [(2e-4, 600, 1500, True), (2e-4, 100, 1500, False), (2e-4, 600, 200, False), (7e-4, 600, 1500, False)],
 )
 def test_branches_are_tried_for_many_waits_for_small_kernels(launch_s, operators, passes, are_tried):
-    assert steps._branches_may_pay(Timing(1.2e-3, launch_s), operators, passes, recording_s=0.05) is are_tried
+    assert step_trials._branches_may_pay(Timing(1.2e-3, launch_s), operators, passes, cost_s=0.1) is are_tried
 
 
 @pytest.mark.parametrize(("total_s", "launch_s", "gains"), [(6, 3, True), (9.5, 2, False), (8, 5, False)])
 def test_branches_have_to_save_more_than_they_add_to_the_launch(total_s, launch_s, gains):
-    assert steps._branches_gain(Timing(10, 2), Timing(total_s, launch_s)) is gains
+    assert step_trials._branches_gain(Timing(10, 2), Timing(total_s, launch_s)) is gains
 
 
 def test_a_gan_is_replayed_around_its_update_and_counts_its_steps_as_ever(twins, replays):
