@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from nbperf._compat import graphs, modes
 from nbperf.speedups.calls import Call, Result
 from nbperf.speedups.causal_masks import CausalMasks, Origins
+from nbperf.speedups.narrow_layers import Groups, Merging
 
 #: A score that is filled with this or less has no weight left after the softmax.
 HIDING = -1e4
@@ -197,9 +198,9 @@ def _writes(name: str, options: dict[str, Any]) -> bool:
 class _Fusing(TorchFunctionMode):
     """Stand-ins are meta tensors, so that code which gets past this mode fails on them."""
 
-    def __init__(self, origins: Origins) -> None:
+    def __init__(self, origins: Origins, merging: Merging) -> None:
         super().__init__()
-        self._origins, self.has_fused = origins, False
+        self._origins, self._merging, self.has_fused = origins, merging, False
         self._waiting: list[weakref.ref[_Deferred]] = []
         self._cast: tuple[torch.Tensor, object, torch.Tensor] | None = None
 
@@ -273,6 +274,7 @@ class _Fusing(TorchFunctionMode):
                 return found
         if writes := _writes(name, kwargs):  # It may change what a stand-in or the cast is made from.
             waiting, self._waiting, self._cast = self._waiting, [], None
+            self._merging.forget()
             for each in waiting:
                 if (deferred := each()) is not None and deferred.is_waiting:
                     deferred.value()
@@ -284,15 +286,19 @@ class _Fusing(TorchFunctionMode):
             return found
         if name == "linear" and args:
             args = self._lowered(args[0]), *args[1:]
+            if not (kwargs or modes.packs_saved_tensors()):
+                return self._merging.linear(_modes(), *args)
         self._origins.note(name, (args, kwargs), result := func(*args, **kwargs))
         return result
 
 
-def run_fused(call: Call, masks: CausalMasks) -> Any:
+def run_fused(call: Call, masks: CausalMasks, narrow_layers: Groups) -> Any:
     """Make the call, which has to be under autocast. Raises ``NotFused``."""
-    with _Fusing(Origins(masks, call.shape())) as mode:
+    with _Fusing(Origins(masks, call.shape()), merging := Merging(narrow_layers)) as mode:
         value = call.run()
     if not mode.has_fused:
         raise NotFused
+    if merging.owed:
+        raise NotFused("one of its heads is not always used")
     result = Result(value)
     return result.on(_computed(result.tensors))

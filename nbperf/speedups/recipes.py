@@ -15,6 +15,7 @@ from nbperf.speedups.attention import run_fused
 from nbperf.speedups.calls import Call, Result
 from nbperf.speedups.causal_masks import CausalMasks
 from nbperf.speedups.compiled.job import CompiledCall
+from nbperf.speedups.narrow_layers import Groups
 
 COMPILED = "compiled kernels"
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -46,6 +47,7 @@ class Recipe:
     #: The rest of the recipe, compiled for one size of call.
     compiled: CompiledCall | None = None
     masks: CausalMasks = field(default_factory=CausalMasks, compare=False)
+    narrow_layers: Groups = field(default_factory=dict, compare=False)
 
     def __bool__(self) -> bool:
         return bool(self.tf32 or self.dtype or self.channels_last or self.attention or self.compiled)
@@ -76,9 +78,9 @@ class Recipe:
         fields = ["channels_last"] * self.channels_last + ["attention"] * self.attention + [""] * bool(self.compiled)
         return self.names[-1], fields[-1] if fields else ""
 
-    def anew(self, state: Sequence[torch.Tensor] | None = None) -> Recipe:
-        """Without what holds only for as long as one guard does. ``state`` has the next one's tensors."""
-        return replace(self, compiled=None, masks=CausalMasks(state))
+    def anew(self, state: Sequence[torch.Tensor] | None = None, narrow_layers: Groups | None = None) -> Recipe:
+        """Without what holds only for as long as one guard does. The arguments are for the next one."""
+        return replace(self, compiled=None, masks=CausalMasks(state), narrow_layers=narrow_layers or {})
 
     def covers(self, other: Recipe) -> bool:
         return self.dtype is other.dtype and set(other.names) <= set(self.names)
@@ -116,7 +118,7 @@ class Recipe:
                 exits.enter_context(torch.autocast(graphs.DEVICE, self.dtype, cache_enabled=False))
             if self.dtype or self.attention:
                 exits.enter_context(modes.without_cudnn_attention())
-            result = Result(run_fused(call, self.masks) if self.attention else call.run())
+            result = Result(run_fused(call, self.masks, self.narrow_layers) if self.attention else call.run())
         return result.on(list(map(self._as_usual, result.tensors)))
 
     def run_again(self, call: Call, given: Sequence[torch.Tensor | None]) -> Any:

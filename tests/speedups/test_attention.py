@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from nbperf.speedups import attention
+from nbperf.speedups import attention, narrow_layers
 from nbperf.speedups.calls import Call
 from nbperf.speedups.causal_masks import CausalMasks
 
@@ -72,7 +72,7 @@ class Attention(nn.Module):
 
 
 def fused(call):
-    return attention.run_fused(call, CausalMasks(()))
+    return attention.run_fused(call, CausalMasks(()), {})
 
 
 def outcome(code, device, run):
@@ -104,6 +104,21 @@ def test_a_row_that_the_lowest_float16_hides_is_lost_as_in_float32(graph_device,
     expected = outcome(code, graph_device, torch.autocast(graph_device, enabled=False)(Call.run))[0]
     torch.testing.assert_close(found.float(), expected, rtol=0.02, atol=0.03)
     assert len(fusions) == 2
+
+
+def test_a_layer_under_another_autocast_than_its_group_runs_on_its_own(graph_device):
+    layers = [narrow_layers.Layer(weight, None) for weight in torch.randn(4, 2, 8, device=graph_device)]
+
+    def forward(module, x):
+        first = functional.linear(x, *layers[0])
+        attended = (first @ first.mT).softmax(-1) @ first
+        with torch.autocast(graph_device, torch.bfloat16):
+            return attended, functional.linear(x, *layers[1])
+
+    call = Call.of(forward, None, (torch.randn(3, 5, 8, device=graph_device).half(),), {})
+    with torch.autocast(graph_device, torch.float16):
+        found = attention.run_fused(call, CausalMasks(()), {id(layers[0].weight): layers})
+        torch.testing.assert_close(found[1], call.run()[1])
 
 
 def test_dropout_keeps_its_rate(graph_device, fusions):

@@ -33,6 +33,6 @@ HARMLESS = [
 @pytest.mark.parametrize("expression", HARMFUL + HARMLESS)
 def test_what_would_round_to_one(expression):
     x, w, followed = torch.rand(4, 4), torch.rand(4, 4, requires_grad=True), saturation.Saturation()
-    audit = Audit(whole_step=False, saturation=followed)
+    audit = Audit(whole_step=False, listeners=[followed.note])
     output = audit.run(lambda: eval(expression, {"torch": torch, "F": F, "x": x, "w": w, "y": x @ w}))
     assert followed.harms([output]) == saturation.harms_behind([output]) == (expression in HARMFUL)

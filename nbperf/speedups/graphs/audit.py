@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,6 @@ from nbperf.observe.usercode import Place, frames, is_ours, is_user_file, locate
 from nbperf.observe.workload import Workload
 from nbperf.speedups.guard.call_trace import CallTrace
 from nbperf.speedups.guard.guard import Limits
-from nbperf.speedups.saturation import Saturation
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _READ_VALUES = {"_local_scalar_dense", "item", "equal", "is_nonzero", "allclose"}
@@ -28,6 +27,8 @@ _SHAPE_BY_VALUES |= {"_nested_tensor_from_mask", "_nested_tensor_from_mask_left_
 _MAY_WAIT = {*_READ_VALUES, *_SHAPE_BY_VALUES, "index", "_to_copy", "copy_"}
 #: An activity that a watcher is to hear of, and its subject.
 Event = tuple[str, Any]
+#: Is told of each operator's name, tensors and result.
+Listener = Callable[[str, Sequence[torch.Tensor], Any], None]
 #: Comparing more than this before each replay would cost about what a graph saves.
 _MOST_ITEMS, _MOST_HOST_BYTES = 200_000, 2**20
 
@@ -113,8 +114,8 @@ def _in_library() -> bool:
 class Audit:
     """One call. ``problem`` says why no graph can stand in for it."""
 
-    def __init__(self, whole_step: bool = True, saturation: Saturation | None = None) -> None:
-        self._whole_step, self._saturation = whole_step, saturation
+    def __init__(self, whole_step: bool = True, listeners: Sequence[Listener] = ()) -> None:
+        self._whole_step, self._listeners = whole_step, listeners
         self.problem = ""
         #: The part of that which is a wait for the GPU, with its place.
         self.wait: tuple[str, Place | None] | None = None
@@ -153,8 +154,8 @@ class Audit:
                     numbers += (each.item() for each in plain if each.device.type != graphs.DEVICE and each.dim() == 0)
                 self._trace.append(((name, repr(numbers)), _place()))
         result = run()
-        if self._saturation and not (self._compiling or name == "detach"):
-            self._saturation.note(name, tensors, result)
+        for listener in () if self._compiling or name == "detach" else self._listeners:
+            listener(name, tensors, result)
         return result
 
     def _note_wait(self, why: str, only_suspect: bool) -> None:

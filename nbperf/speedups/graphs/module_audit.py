@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -24,7 +24,8 @@ from nbperf.speedups.graphs.audit import Audit, limits
 from nbperf.speedups.graphs.graph import is_input
 from nbperf.speedups.guard.call_trace import CallTrace
 from nbperf.speedups.guard.guard import Guard
-from nbperf.speedups.recipes import fresh_casts
+from nbperf.speedups.narrow_layers import Groups, Products
+from nbperf.speedups.recipes import Recipe, fresh_casts
 from nbperf.speedups.saturation import Saturation
 
 #: Lazy set-up may change state in this many calls.
@@ -100,6 +101,12 @@ def _used_weights(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor
     return [each for each in guard.weights if id(each) in used]
 
 
+def _outputs_of(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Callable[[torch.Tensor], Hashable]:
+    """Tells which outputs pass a gradient to a weight."""
+    behind = [set(map(id, weights_behind([nodes_behind(each, inputs)], inputs))) for each in outputs]
+    return lambda weight: tuple(id(weight) in each for each in behind)
+
+
 def has_hidden_dropout(module: nn.Module) -> bool:
     """cuDNN keeps the random state of its recurrent layers to itself, and starts it anew when torch's is set."""
     return any(isinstance(each, nn.RNNBase) and each.dropout and each.num_layers > 1 for each in module.modules())
@@ -164,11 +171,12 @@ class Audited:
     has_edges: bool
     #: Whether the user's functions that it runs have lines that it has not.
     has_other_lines: bool
+    #: The narrow layers that can run as one, where it ``attends``.
+    narrow_layers: Groups
 
-    @property
-    def mask_sources(self) -> Sequence[torch.Tensor] | None:
-        """What a fixed attention mask could be made from. Nothing is fixed where a size can come from a value."""
-        return None if self.no_graph else self.guard.tensors
+    def fit(self, recipe: Recipe) -> Recipe:
+        """With what fused attention needs to know of this call. No mask is fixed where a size can come from a value."""
+        return recipe.anew(None if self.no_graph else self.guard.tensors, self.narrow_layers)
 
     def restoring(self, *, only_on_error: bool = False) -> contextlib.AbstractContextManager[None]:
         return restoring(self.state, self.device, only_on_error=only_on_error)
@@ -201,7 +209,7 @@ class ModuleAudit:
         self.obstacle: tuple[str, Place | None] | None = None
         self._trace: CallTrace | None = None
         self._guard: Guard | None = None
-        self._flaws, self._saturation = 0, Saturation()
+        self._flaws, self._saturation, self._products = 0, Saturation(), Products()
         #: Of all the calls so far, since the lines of each stay allowed.
         self._has_angles = self._has_edges = self._saturates = False
         #: The user's lines that only the first call has run, whose operators are not watched.
@@ -232,8 +240,9 @@ class ModuleAudit:
 
     def run(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make the call, with the caller's own arguments. A fault in the audit becomes its ``obstacle``."""
-        self._saturation = Saturation()
-        audit, guard, before = Audit(whole_step=False, saturation=self._saturation), None, None
+        self._saturation, self._products = Saturation(), Products()
+        audit = Audit(whole_step=False, listeners=[self._saturation.note, self._products.note])
+        guard, before = None, None
         with self._concluding(audit):
             if self._trace is not None:
                 guard = self._guard if self._guard and self._guard.holds() else self._new_guard(call)
@@ -311,6 +320,7 @@ class ModuleAudit:
         if words & _RECOMPUTING:
             no_graph = "it recomputes activations in the backward pass", None
         names = audit.operators
+        attends = bool(_ATTENTION.search(" ".join(names)))
         return Audited(
             guard,
             trace,
@@ -327,8 +337,9 @@ class ModuleAudit:
                 "mm" in name or name in ("linear", "matmul", "einsum") or "attention" in name or "transformer" in name
                 for name in names
             ),
-            bool(_ATTENTION.search(" ".join(names))),
+            attends,
             self._has_angles,
             self._has_edges,
             trace.has_passed_over_lines,
+            self._products.groups(guard.tensors, _outputs_of(result.tensors, call.tensors)) if attends else {},
         )

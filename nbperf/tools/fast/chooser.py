@@ -87,7 +87,7 @@ class Chooser:
     def release(self) -> None:
         self.store.clear()
         self._candidates.release()
-        self.needs_trials |= bool(self.recipe.attention or self.recipe.compiled)
+        self.needs_trials |= bool(self.recipe.attention or self.recipe.compiled) or not self._has_tried_graph
         self.recipe, self._sample = self.recipe.anew(), None
 
     @property

@@ -4,7 +4,8 @@ from unittest import mock
 
 import pytest
 
-from nbperf.speedups import attention
+from nbperf.speedups import attention, narrow_layers, recipes
+from nbperf.speedups.guard.call_trace import Strayed
 
 ATTENDS = """
 Net.hidden = lambda self, h: attend(*h.view(-1, 1, 4, 8).expand(-1, 3, 4, 8).roll(1, 3).unbind(1)).flatten(1) + h
@@ -80,3 +81,66 @@ def test_a_mask_is_taken_as_causal_only_while_it_is(twins, graphs, monkeypatch, 
     assert "fused attention" in twins(before, twins.loop(epoch), exact=False).names
     full_batches = [each.args for each in kernel.call_args_list if len(each.args[0]) == 8]
     assert {args[5] for args in full_batches} == expected
+
+
+HEADS = """
+model.parts = nn.ModuleList(nn.Linear(8, 4, bias={bias}) for _ in range(6)).to(device)
+opt = torch.optim.SGD(model.parameters(), 0.02, 0.5, weight_decay=0.5)
+def head(index, x):
+    q, k, v = model.parts[3 * index : 3 * index + 3]
+    queries, keys = q(x), k(x)
+    {between}
+    values = {value}
+    return (queries @ keys.mT).softmax(-1) @ values
+def hidden(self, h):
+    x = h.view(-1, 4, 8) + 0
+    heads = [head(index, x) for index in range({count})]
+    return h + torch.cat([{joined}], -1).flatten(1)
+Net.hidden = hidden
+{more}
+"""
+USUAL = {"bias": False, "between": "", "value": "v(x)", "count": 2, "joined": "heads[0], heads[-1]", "more": ""}
+#: What differs from the usual, and how many layers then run as one.
+MERGED = {
+    "nothing": ({}, {6}),
+    "biases": ({"bias": True}, {6}),
+    "a result that is reshaped and changed in place": ({"value": "v(x).view(-1).mul_(2).view(-1, 4, 4)"}, {6}),
+    "an input without its gradient": ({"value": "v(x.detach())"}, {6}),
+    "an input that changes": ({"between": "x.data.mul_(0.5)", "more": "model.requires_grad_(False).head.requires_grad_()"}, {6}),
+    "a frozen layer": ({"more": "model.parts[0].requires_grad_(False)"}, {5}),
+    "a layer under no_grad": ({"value": "torch.no_grad()(v)(x)"}, {4}),
+    "a head that is dropped": ({"joined": "heads[0], heads[0]"}, set()),
+    "a layer that is used twice": ({"value": "(v(x) + v(x))"}, {4}),
+}  # fmt: skip
+
+
+@pytest.fixture
+def merged(monkeypatch):
+    """Gives the sizes of the groups that have run as one."""
+    monkeypatch.setattr(narrow_layers, "_as_one", spy := mock.Mock(wraps=narrow_layers._as_one))
+    return lambda: {len(each.args[1]) for each in spy.call_args_list}
+
+
+@pytest.mark.parametrize("name", MERGED)
+def test_the_heads_layers_run_as_one_and_train_the_same(twins, graphs, merged, name):
+    changes, sizes = MERGED[name]
+    assert "fused attention" in twins(HEADS.format(**USUAL | changes), exact=False, tolerance=0.03).names
+    assert merged() == sizes
+
+
+def test_a_model_whose_first_recipe_strays_still_gets_its_graphs(twins, monkeypatch):
+    monkeypatch.setattr(recipes, "run_fused", mock.Mock(side_effect=Strayed))
+    assert "CUDA graphs" in twins(ATTENDS.format("weights @ v"), exact=False).names
+
+
+def test_a_head_that_a_short_batch_does_without_gets_no_gradient(twins, graphs, merged):
+    before = HEADS.format(**USUAL | {"count": "1 + (len(h) == 8)"})
+    cell = twins.loop(step=twins.step + "print(model.parts[5].weight.grad is None)\n")
+    assert "not always used" in twins(before, cell, exact=False).reasons and merged() == {6}
+
+
+def test_heads_that_lead_to_other_outputs_stay_apart(twins, graphs, merged):
+    more = "def forward(self, x):\n    h = self.body(x).view(-1, 4, 8)\n    return head(0, h), head(1, h)\nNet.forward = forward"
+    step = twins.step.replace("model(x.to(device))", "sum(model(x.to(device))[: 1 + (epoch < 5)]).mean(1)")
+    result = twins(HEADS.format(**USUAL | {"more": more}), twins.loop(step=step), exact=False)
+    assert "fused attention" in result.names and not merged()
