@@ -39,7 +39,11 @@ def install(monkeypatch, step_graphs=False):
     monkeypatch.setattr(run, "HISTORY", run_state.History())
     monkeypatch.setattr(candidates.Candidates, "is_due", lambda self, *times: bool(self))
     monkeypatch.setattr(candidates, "_COMPILING_S", 1e12)
-    monkeypatch.setattr(chooser.Chooser, "worth_recording", lambda self, seen, _: seen > 1 and self.store.can_record)
+    monkeypatch.setattr(
+        chooser.Chooser,
+        "worth_recording",
+        lambda self, shape, _: self.store.sightings.share_to_come(shape) > 0 and self.store.can_record,
+    )
     monkeypatch.setattr(batch_source.BatchSource, "_left_s", 100.0)
     monkeypatch.setattr(batch_source.BatchSource, "_worker_count", 2)
     monkeypatch.setattr(batch_source.BatchSource, "_worth_workers", lambda self: self._may_fork)

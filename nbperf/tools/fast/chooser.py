@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from nbperf.errors import describe
@@ -149,11 +149,11 @@ class Chooser:
             why = str(error) if isinstance(error, Unfit) else f"it failed ({describe(error, 120)})"
             self._entries.decline(COMPILED, why)
 
-    def worth_recording(self, sightings: int, audited: Audited) -> bool:
+    def worth_recording(self, shape: Hashable, audited: Audited) -> bool:
         assert self.replayed_s is not None
         if self.store and self._candidates.may_pay(self.plain.total_s, self.now_s):  # Its graphs would replace them.
             return False
-        to_come = self._rate.calls_left * (sightings - 1) / self.store.lookups if sightings > 1 else 0
+        to_come = self._rate.calls_left * self.store.sightings.share_to_come(shape)
         saving_s, cost_s = min(self.plain.total_s, self.eager.total_s) - self.replayed_s, self.store.recording_s
         if (1 + to_come) * saving_s < 1.5 * cost_s or not to_come or not self.store.can_record:
             return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from time import perf_counter as clock
@@ -16,10 +15,11 @@ from nbperf.speedups.calls import Call
 from nbperf.speedups.graphs.module_audit import ModuleAudit
 from nbperf.speedups.graphs.module_graph import Gradients, ModuleGraph, Slot
 from nbperf.speedups.recipes import Recipe
+from nbperf.tools.fast.sightings import Sightings
 
 #: So many calls of one module can be waiting for their backward pass. Further ones run as they are.
 _MOST_SLOTS = 8
-_MOST_GRAPHS, _MOST_SHAPES = 512, 4096
+_MOST_GRAPHS = 512
 #: Graphs take at most this share of a GPU's memory, leave this one free, and go when less than the last is.
 _POOL_SHARE, _SPARE_SHARE, _SHORT_SHARE = 0.3, 0.3, 0.1
 
@@ -75,8 +75,7 @@ class GraphStore:
         self._slots, self._memory = slots, memory
         self._graphs: dict[tuple[Hashable, Slot], ModuleGraph] = {}
         self._gradients: Gradients | None = None
-        self.sightings: collections.Counter[Hashable] = collections.Counter()
-        self.lookups = 0
+        self.sightings = Sightings()
         #: What the last recording has taken.
         self.recording_s = 0.0
 
@@ -86,8 +85,7 @@ class GraphStore:
     def forget_graphs(self) -> None:
         self._graphs.clear()
         if torch.backends.cudnn.benchmark:
-            self.sightings.clear()
-            self.lookups = 0
+            self.sightings = Sightings()
 
     def clear(self) -> None:
         self._graphs, self._gradients = {}, None
@@ -103,12 +101,8 @@ class GraphStore:
 
     def find(self, shape: Hashable) -> ModuleGraph | None:
         """For a live call, which is counted."""
-        self.lookups += 1
-        if graph := self.free_graph(shape):
-            return graph
-        if len(self.sightings) < _MOST_SHAPES or shape in self.sightings:
-            self.sightings[shape] += 1
-        return None
+        self.sightings.count(shape, has_graph=(graph := self.free_graph(shape)) is not None)
+        return graph
 
     @property
     def can_record(self) -> bool:

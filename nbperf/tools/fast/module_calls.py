@@ -240,7 +240,7 @@ class ModuleCalls:
             chooser.want(graph.missed_outputs)
             self._invalidate("its outputs get gradients in changing ways")
             return None
-        if graph is None and chooser.worth_recording(chooser.store.sightings[shape], audited):
+        if graph is None and chooser.worth_recording(shape, audited):
             with self._rate.spending(), chooser.recording(chooser.recipe):
                 chooser.store.add(
                     shape, graph := chooser.store.record(call, self._audit, chooser.recipe, chooser.wanted)
