@@ -286,19 +286,18 @@ class _Fusing(TorchFunctionMode):
             return found
         if name == "linear" and args:
             args = self._lowered(args[0]), *args[1:]
-            if not (kwargs or modes.packs_saved_tensors()):
-                return self._merging.linear(_modes(), *args)
+            is_lowered = type(args[0]) is torch.Tensor and _modes()[1:] == (args[0].dtype, True)
+            if is_lowered and not (kwargs or modes.packs_saved_tensors()):
+                return self._merging.linear(*args)
         self._origins.note(name, (args, kwargs), result := func(*args, **kwargs))
         return result
 
 
 def run_fused(call: Call, masks: CausalMasks, narrow_layers: Groups) -> Any:
     """Make the call, which has to be under autocast. Raises ``NotFused``."""
-    with _Fusing(Origins(masks, call.shape()), merging := Merging(narrow_layers)) as mode:
+    with _Fusing(Origins(masks, call.shape()), Merging(narrow_layers)) as mode:
         value = call.run()
     if not mode.has_fused:
         raise NotFused
-    if merging.owed:
-        raise NotFused("one of its heads is not always used")
     result = Result(value)
     return result.on(_computed(result.tensors))

@@ -6,10 +6,11 @@ Each would read that input again, and give it a gradient of its own to add up.
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 #: With fewer or wider layers, taking the wide result apart costs what the one product saves.
@@ -34,9 +35,9 @@ class Products:
         self._runs: list[list[tuple[int, int | None]]] = []
 
     def note(self, name: str, tensors: Sequence[torch.Tensor], result: Any) -> None:
-        if name not in ("mm", "addmm", "linear") or any(
-            each.is_nested or each.layout != torch.strided for each in tensors
-        ):
+        if name.endswith("_"):
+            self._input = None
+        if name not in ("mm", "addmm", "linear") or any(t.is_nested or t.layout != torch.strided for t in tensors):
             return
         given, weight, *bias = [*tensors[1:], tensors[0]] if name == "addmm" else tensors
         if (key := (given.data_ptr(), given.shape)) != self._input:
@@ -44,33 +45,66 @@ class Products:
             self._runs.append([])
         self._runs[-1].append((weight.data_ptr(), bias[0].data_ptr() if bias else None))
 
-    def groups(self, known: Sequence[torch.Tensor], fate: Callable[[torch.Tensor], Hashable]) -> Groups:
-        """Layers with another ``fate`` stay apart, since one product gives a gradient to all or to none."""
+    def groups(self, tensors: Sequence[torch.Tensor], trained: Sequence[torch.Tensor]) -> Groups:
+        """``tensors`` are those that the call may read, and ``trained`` those that its outputs give a gradient."""
+        known = [*trained, *(each for each in tensors if not (each.requires_grad and torch.is_grad_enabled()))]
         by_address: dict[int | None, Any] = {each.data_ptr(): each for each in known} | {None: None}
-        uses = collections.Counter(weight for run in self._runs for weight, _ in run)
-        found = collections.defaultdict(list)
+        found: dict[object, dict[int, Layer]] = collections.defaultdict(dict)
         for number, run in enumerate(self._runs):
-            for weight, bias in run if len(run) >= _FEWEST_LAYERS else ():
-                if uses[weight] == 1 and weight in by_address and bias in by_address:
-                    layer = Layer(by_address[weight], by_address[bias])
-                    if layer.weight.dim() == 2 and len(layer.weight) <= _MOST_WIDTH * layer.weight.shape[1]:
-                        kind = tuple(None if each is None else (each.shape, each.dtype, fate(each)) for each in layer)
-                        found[number, kind].append(layer)
-        return {id(group[0].weight): group for group in found.values() if len(group) >= _FEWEST_LAYERS}
+            for layer in (Layer(*map(by_address.__getitem__, each)) for each in run if by_address.keys() >= set(each)):
+                if layer.weight.dim() == 2 and len(layer.weight) <= _MOST_WIDTH * layer.weight.shape[1]:
+                    kind = tuple(None if t is None else (t.shape, t.dtype, t.requires_grad) for t in layer)
+                    found[number, kind].setdefault(id(layer.weight), layer)
+        return {next(iter(group)): list(group.values()) for group in found.values() if len(group) >= _FEWEST_LAYERS}
 
 
-def _as_one(given: torch.Tensor, group: list[Layer]) -> list[torch.Tensor]:
-    """Each result is contiguous and no view of the others, and so takes whatever a layer's own would."""
-    weights, biases = zip(*group, strict=True)
-    wide = functional.linear(given, torch.cat(weights), None if biases[0] is None else torch.cat(biases))
-    stacked = wide.unflatten(-1, (len(group), -1)).movedim(-2, 0).contiguous()
-    return [each.squeeze(0) for each in stacked.unsafe_chunk(len(group))]
+class _AsOne(torch.autograd.Function):
+    """As with the layers themselves, each result has its own contiguous memory, and one that is not used leaves its
+    layer without a gradient."""
+
+    @staticmethod
+    def forward(context: Any, given: torch.Tensor, count: int, *weights_and_biases: torch.Tensor) -> Any:
+        weights, biases = weights_and_biases[:count], weights_and_biases[count:]
+        weight = torch.stack(weights).to(given.dtype)
+        wide = functional.linear(given, weight.flatten(0, 1), torch.cat(biases) if biases else None)
+        context.set_materialize_grads(False)
+        context.save_for_backward(given, weight)
+        return wide.unflatten(-1, (count, -1)).movedim(-2, 0).contiguous().flatten(0, 1).unsafe_chunk(count)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, *gradients: torch.Tensor | None) -> Any:
+        (given, weight), count, needed = context.saved_tensors, len(gradients), context.needs_input_grad
+        found: list[torch.Tensor | None] = [None] * len(needed)
+        if not (used := {index: each for index, each in enumerate(gradients) if each is not None}):
+            return tuple(found)
+        wide = torch.cat(list(used.values()), -1).flatten(0, -2)
+        weight = weight if len(used) == count else torch.stack([weight[index] for index in used])
+        found[0] = (wide @ weight.flatten(0, 1)).view(given.shape) if needed[0] else None
+        of_weights = wide.T @ given.flatten(0, -2) if needed[2] else None
+        of_biases = wide.sum(0) if len(needed) > 2 + count and needed[-1] else None
+        for first, whole in ((2, of_weights), (2 + count, of_biases)):
+            for index, each in zip(used, whole.float().chunk(len(used)), strict=True) if whole is not None else ():
+                found[first + index] = each
+        return tuple(found)
+
+
+def is_own_node(node: Any) -> bool:
+    """Whether an autograd node is that of merged layers, whose Python only computes."""
+    return getattr(node, "_forward_cls", None) is _AsOne
+
+
+def _as_one(given: torch.Tensor, group: list[Layer]) -> Sequence[torch.Tensor]:
+    # A mode that gives operators other weights does not see a function's arguments, but it does see these views.
+    views = [each.view_as(each) for column in zip(*group, strict=True) for each in column if each is not None]
+    results: Sequence[torch.Tensor] = _AsOne.apply(given, len(group), *views)
+    return results
 
 
 class _Ready(NamedTuple):
-    modes: object
     given: torch.Tensor
     bias: torch.Tensor | None
+    has_gradients: bool
     result: torch.Tensor
 
 
@@ -80,23 +114,18 @@ class Merging:
     def __init__(self, groups: Groups) -> None:
         self._groups = groups
         self._ready: dict[int, _Ready] = {}
-        #: The weights that are to get a gradient, although their layer has not been called so far.
-        self.owed: set[int] = set()
 
     def forget(self) -> None:
         """Once an input or a weight may have changed."""
         self._ready.clear()
 
-    def linear(
-        self, modes: object, given: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """``modes`` says how torch would run it now."""
-        if (group := self._groups.get(id(weight))) and type(given) is torch.Tensor and given.numel():
+    def linear(self, given: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        """Under autocast, for an input that has been given its type."""
+        has_gradients = torch.is_grad_enabled()
+        if (group := self._groups.get(id(weight))) and given.dim() > 1 and given.numel():
             for layer, result in zip(group, _as_one(given, group), strict=True):
-                self._ready[id(layer.weight)] = _Ready(modes, given, layer.bias, result)
-                self.owed |= {id(layer.weight)} if result.requires_grad else set()
-        self.owed -= {id(weight)} if torch.is_grad_enabled() else set()
+                self._ready[id(layer.weight)] = _Ready(given, layer.bias, has_gradients, result)
         ready = self._ready.pop(id(weight), None)
-        if ready is not None and ready.modes == modes and ready.given is given and ready.bias is bias:
+        if ready is not None and ready.given is given and ready.bias is bias and ready.has_gradients == has_gradients:
             return ready.result
         return functional.linear(given, weight, bias)

@@ -129,4 +129,4 @@ class Recipe:
         is_usual = not (torch.is_grad_enabled() or any(modes.is_batched(each) for each in given if each is not None))
         kernels = contextlib.nullcontext() if is_usual else sdpa_kernel(SDPBackend.MATH)
         with torch.enable_grad(), kernels, cuda.as_if_capturing():
-            return replace(self, compiled=None).run(call)
+            return replace(self, compiled=None, narrow_layers={}).run(call)

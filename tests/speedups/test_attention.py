@@ -106,19 +106,40 @@ def test_a_row_that_the_lowest_float16_hides_is_lost_as_in_float32(graph_device,
     assert len(fusions) == 2
 
 
-def test_a_layer_under_another_autocast_than_its_group_runs_on_its_own(graph_device):
-    layers = [narrow_layers.Layer(weight, None) for weight in torch.randn(4, 2, 8, device=graph_device)]
+#: What a call does with four layers, of which the first starts their one product.
+WITH_LAYERS = {
+    "all": "sum(layer(index, x) * index for index in range(4))",
+    "some": "layer(0, x) * layer(2, x)",
+    "one that is changed in place": "layer(0, x) * layer(1, x).view(-1).relu_().view(3, 5, 2) * layer(2, x)",
+    "an input that changes": "layer(0, y := x * 1).detach() * layer(1, y.mul_(2))",
+    "an input of 16 bits that changes": "layer(0, y := x.half()).detach() * layer(1, y.mul_(2))",
+    "another autocast": "(layer(0, y := x.half()), torch.autocast(x.device.type, torch.bfloat16)(layer)(1, y))[1]",
+    "one without gradients": "layer(0, y := x.half()) * torch.no_grad()(layer)(1, y)",
+    "another bias": "layer(0, x) * F.linear(x, layers[1].weight, layers[2].bias)",
+    "a single row": "layer(0, x[0, 0]) * layer(1, x[0, 0])",
+    "a transposed input": "layer(0, y := x.transpose(0, 1)) * layer(3, y)",
+}
+
+
+@pytest.mark.parametrize("name", WITH_LAYERS)
+def test_merged_layers_give_what_they_give_singly(graph_device, name):
+    x, *leaves = (
+        torch.randn(shape, device=graph_device, requires_grad=True) for shape in [(3, 5, 8), *[(2, 8), 2] * 4]
+    )
+    layers = list(map(narrow_layers.Layer, leaves[::2], leaves[1::2]))
 
     def forward(module, x):
-        first = functional.linear(x, *layers[0])
-        attended = (first @ first.mT).softmax(-1) @ first
-        with torch.autocast(graph_device, torch.bfloat16):
-            return attended, functional.linear(x, *layers[1])
+        names = {"torch": torch, "F": functional, "x": x, "layers": layers}
+        names["layer"] = lambda index, given: functional.linear(given, *layers[index])
+        return eval(WITH_LAYERS[name], names), (x @ x.mT).softmax(-1) @ x
 
-    call = Call.of(forward, None, (torch.randn(3, 5, 8, device=graph_device).half(),), {})
-    with torch.autocast(graph_device, torch.float16):
-        found = attention.run_fused(call, CausalMasks(()), {id(layers[0].weight): layers})
-        torch.testing.assert_close(found[1], call.run()[1])
+    def outcome(run):
+        with torch.autocast(graph_device, torch.float16, cache_enabled=False):
+            value = run(Call.of(forward, None, (x,), {}))[0]
+        return value, torch.autograd.grad(value.float().sum(), [x, *leaves], allow_unused=True)
+
+    merged = outcome(lambda call: attention.run_fused(call, CausalMasks(()), {id(leaves[0]): layers}))
+    torch.testing.assert_close(merged, outcome(Call.run), rtol=0.02, atol=0.1)
 
 
 def test_dropout_keeps_its_rate(graph_device, fusions):

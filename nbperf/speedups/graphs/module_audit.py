@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -24,7 +24,7 @@ from nbperf.speedups.graphs.audit import Audit, limits
 from nbperf.speedups.graphs.graph import is_input
 from nbperf.speedups.guard.call_trace import CallTrace
 from nbperf.speedups.guard.guard import Guard
-from nbperf.speedups.narrow_layers import Groups, Products
+from nbperf.speedups.narrow_layers import Groups, Products, is_own_node
 from nbperf.speedups.recipes import Recipe, fresh_casts
 from nbperf.speedups.saturation import Saturation
 
@@ -70,7 +70,8 @@ def weights_behind(
 ) -> list[torch.Tensor]:
     """The leaves among those nodes, other than ``inputs``."""
     inner, given = set().union(*nodes) - {each.grad_fn for each in inputs}, set(map(id, inputs))
-    if not is_compiled and (python := next(filter(modes.is_python_node, inner), None)):
+    python = next((each for each in inner if modes.is_python_node(each) and not is_own_node(each)), None)
+    if python and not is_compiled:
         raise Unfit(f"its backward pass runs Python ({python.name()})")
     return [node.variable for node in inner if hasattr(node, "variable") and id(node.variable) not in given]
 
@@ -99,12 +100,6 @@ def _used_weights(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor
     if any(getattr(each, "sparse", False) is True for each in guard.modules):
         raise Unfit("its gradients are sparse")
     return [each for each in guard.weights if id(each) in used]
-
-
-def _outputs_of(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Callable[[torch.Tensor], Hashable]:
-    """Tells which outputs pass a gradient to a weight."""
-    behind = [set(map(id, weights_behind([nodes_behind(each, inputs)], inputs))) for each in outputs]
-    return lambda weight: tuple(id(weight) in each for each in behind)
 
 
 def has_hidden_dropout(module: nn.Module) -> bool:
@@ -341,5 +336,5 @@ class ModuleAudit:
             self._has_angles,
             self._has_edges,
             trace.has_passed_over_lines,
-            self._products.groups(guard.tensors, _outputs_of(result.tensors, call.tensors)) if attends else {},
+            self._products.groups(guard.tensors, weights) if attends else {},
         )

@@ -223,9 +223,10 @@ class ModuleGraph:
         if torch.is_grad_enabled() or any(map(modes.is_batched, there)):
             return False
         reached = [each for each, gradient in zip(self._reaches, own, strict=True) if gradient is not None]
-        return 0 < len(reached) == len(there) and (
-            len(reached) == len(own) or set().union(*reached) == set().union(*self._reaches)
-        )
+        if not 0 < len(reached) == len(there):
+            return False
+        is_known = not self._recipe.narrow_layers  # Their one node seems to reach the weights of all.
+        return len(reached) == len(own) or (is_known and set().union(*reached) == set().union(*self._reaches))
 
     def play_backward(self, given: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         for fixed, each in zip(self._given, self._for_wanted(given), strict=True):

@@ -161,7 +161,8 @@ class Candidates:
 
             def run(call: Call) -> Any:
                 with cuda.as_if_capturing(), trace.active():
-                    return recipe.run(call)
+                    # The compiler could not see the backward pass of merged layers.
+                    return dataclasses.replace(recipe, narrow_layers={}).run(call)
 
             with audited.restoring(), fresh_casts():
                 compiled = CompiledCall(run, call, audited.guard.tensors)

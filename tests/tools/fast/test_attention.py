@@ -104,13 +104,15 @@ USUAL = {"bias": False, "between": "", "value": "v(x)", "count": 2, "joined": "h
 MERGED = {
     "nothing": ({}, {6}),
     "biases": ({"bias": True}, {6}),
-    "a result that is reshaped and changed in place": ({"value": "v(x).view(-1).mul_(2).view(-1, 4, 4)"}, {6}),
+    "a result that is reshaped": ({"value": "v(x).view(-1).view(-1, 4, 4)"}, {6}),
     "an input without its gradient": ({"value": "v(x.detach())"}, {6}),
-    "an input that changes": ({"between": "x.data.mul_(0.5)", "more": "model.requires_grad_(False).head.requires_grad_()"}, {6}),
+    "an input that changes": ({"between": "x.data.mul_(0.5)", "more": "model.requires_grad_(False).head.requires_grad_()"}, set()),
     "a frozen layer": ({"more": "model.parts[0].requires_grad_(False)"}, {5}),
     "a layer under no_grad": ({"value": "torch.no_grad()(v)(x)"}, {4}),
     "a head that is dropped": ({"joined": "heads[0], heads[0]"}, set()),
-    "a layer that is used twice": ({"value": "(v(x) + v(x))"}, {4}),
+    "a layer that is used twice": ({"value": "(v(x) + v(x))"}, {6}),
+    "a layer that is written as a product": ({"value": "x @ v.weight.T"}, {6}),
+    "a bias by name": ({"bias": True, "value": "F.linear(x, v.weight, bias=v.bias)"}, {6}),
 }  # fmt: skip
 
 
@@ -133,14 +135,24 @@ def test_a_model_whose_first_recipe_strays_still_gets_its_graphs(twins, monkeypa
     assert "CUDA graphs" in twins(ATTENDS.format("weights @ v"), exact=False).names
 
 
-def test_a_head_that_a_short_batch_does_without_gets_no_gradient(twins, graphs, merged):
-    before = HEADS.format(**USUAL | {"count": "1 + (len(h) == 8)"})
+@pytest.mark.parametrize(
+    "changes", [{"count": "1 + (len(h) == 8)"}, {"joined": "heads[0], heads[len(h) == 8]"}], ids=["skipped", "dropped"]
+)
+def test_a_head_that_a_short_batch_does_without_gets_no_gradient(twins, graphs, merged, changes):
     cell = twins.loop(step=twins.step + "print(model.parts[5].weight.grad is None)\n")
-    assert "not always used" in twins(before, cell, exact=False).reasons and merged() == {6}
+    result = twins(HEADS.format(**USUAL | changes), cell, exact=False)
+    assert "fused attention" in result.names and not result.reasons and merged() == {6}
 
 
-def test_heads_that_lead_to_other_outputs_stay_apart(twins, graphs, merged):
+def test_a_head_whose_output_is_no_longer_used_gets_no_gradient(twins, graphs, merged):
     more = "def forward(self, x):\n    h = self.body(x).view(-1, 4, 8)\n    return head(0, h), head(1, h)\nNet.forward = forward"
     step = twins.step.replace("model(x.to(device))", "sum(model(x.to(device))[: 1 + (epoch < 5)]).mean(1)")
-    result = twins(HEADS.format(**USUAL | {"more": more}), twins.loop(step=step), exact=False)
-    assert "fused attention" in result.names and not merged()
+    cell = twins.loop(step=step + "print(model.parts[5].weight.grad is None)\n")
+    assert "fused attention" in twins(HEADS.format(**USUAL | {"more": more}), cell, exact=False).names
+    assert merged() == {6}
+
+
+def test_merged_heads_have_a_second_derivative(twins, graphs, merged):
+    penalty = "if epoch == 4: loss = loss + 30 * torch.autograd.grad(loss, model.body[0].weight, create_graph=True)[0].square().sum()\n"
+    twins(HEADS.format(**USUAL), twins.loop(step=twins.step.replace("loss.back", penalty + "loss.back")), exact=False)
+    assert merged() == {6}

@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 import types
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 
 from nbperf._compat import inductor
+from nbperf.speedups import narrow_layers
 from nbperf.speedups.compiled.job import CompiledCall
 from nbperf.tools.fast import call_rate, candidates, run, trials
 
@@ -48,6 +51,22 @@ def test_compiled_code_takes_over_and_trains_the_same(twins, jobs, monkeypatch, 
     monkeypatch.setattr(CompiledCall, "__call__", lambda *args: calls.append(1) or call(*args))
     result = twins(MODEL, twins.loop("if epoch == 2: wait()", step), exact=False, tolerance=2e-3)
     assert (COMPILED, "model") in result.applied and calls and "failed" not in result.reasons
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("graphs", [False], indirect=True)
+def test_heads_whose_layers_run_as_one_are_compiled(twins, jobs, monkeypatch, graphs):
+    monkeypatch.setattr(run.Session, "_precisions", lambda *args: (torch.bfloat16, False))
+    before = """
+    model.parts = nn.ModuleList(nn.Linear(8, 4) for _ in range(4)).to(device)
+    def hidden(self, h):
+        x = h.view(-1, 4, 8)
+        q, k, v, w = [each(x) for each in self.parts]
+        return h + torch.cat([(q @ k.mT).softmax(-1) @ v, w], -1).flatten(1)
+    Net.hidden = hidden
+    """
+    monkeypatch.setattr(narrow_layers, "_as_one", merged := mock.Mock(wraps=narrow_layers._as_one))
+    assert COMPILED in twins(before, twins.loop("if epoch == 2: wait()"), exact=False).names and merged.called
 
 
 def test_the_compiler_ends_with_the_cell(twins, jobs):
