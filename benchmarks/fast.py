@@ -24,7 +24,7 @@ import torch
 from harness import ON_GPU, finish, result, run, shell
 
 FOLDER = Path(__file__).resolve().with_name("everyday")
-#: The least gain: of the geometric mean on a GPU, and of each notebook anywhere.
+#: The least gain: of all twelve's geometric mean on a GPU, and of each notebook anywhere.
 MEAN, EACH = 3.0, 1.0 if ON_GPU else 0.95
 #: The estimate has to be this close, for this share of the notebooks.
 CLOSE, CLOSE_SHARE = 0.25, 10 / 12
@@ -109,7 +109,8 @@ for name in options.names:
         value = f"{statistics.fmean(old):.4f}, moved by {shift:+.4f}"
         result(f"{name}, score", value, f"the seeds' own range, {spread:.4f}", abs(shift) <= spread)
 mean = statistics.geometric_mean(gains)
-result("geometric mean", f"{mean:.2f}x", f"{MEAN}x" * ON_GPU, mean >= MEAN or not ON_GPU)
+has_target = ON_GPU and sorted(options.names) == parser.get_default("names")
+result("geometric mean", f"{mean:.2f}x", f"{MEAN}x" * has_target, mean >= MEAN or not has_target)
 result(
     f"estimates within {CLOSE:.0%}", f"{close} of {len(gains)}", "10 of 12", close >= CLOSE_SHARE * len(gains) - 1e-9
 )
