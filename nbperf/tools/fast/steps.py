@@ -9,9 +9,9 @@ import statistics
 import sys
 import types
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from time import perf_counter as clock
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -28,10 +28,9 @@ from nbperf.speedups.graphs.step_graph import Pass, StepGraph
 from nbperf.speedups.guard.call_trace import CallTrace, Strayed
 from nbperf.speedups.guard.saved_values import is_plain
 from nbperf.tools.fast.ledger import MODELS
+from nbperf.tools.fast.modules import ModuleDoor
+from nbperf.tools.fast.run_state import RunState
 from nbperf.tools.fast.step_trials import StepTrials
-
-if TYPE_CHECKING:
-    from nbperf.tools.fast.step_door import StepDoor
 
 STEP_GRAPH, BRANCHES = "step graph", "kernels side by side"
 #: So many passes run as they are. More do where the modules' own speed-ups are to show what they gain first.
@@ -51,10 +50,20 @@ _LEAST_SHARE = 0.2
 _MOST_UNSERVED = 12
 
 
+class Door(Protocol):
+    """What a step needs of the run."""
+
+    shared: RunState
+    modules: ModuleDoor
+    on_pass: Callable[[int], None]
+
+    def admits(self) -> bool: ...
+
+
 class Step:
     """What the switch before some statements asks. The user's code holds it as a constant."""
 
-    def __init__(self, statements: Statements, door: StepDoor) -> None:
+    def __init__(self, statements: Statements, door: Door) -> None:
         self.is_on = True
         self._statements, self._door, self._ledger = statements, door, door.shared.ledger
         self._name = f"line {statements.place[1]}" if statements.at_top else f"{statements.place[2]}()"
