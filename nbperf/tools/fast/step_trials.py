@@ -9,14 +9,13 @@ from typing import NamedTuple
 import torch
 
 from nbperf._compat import cuda, forks
-from nbperf.hardware import machine
 from nbperf.speedups.calls import Unfit
 from nbperf.speedups.graphs.branches import MOST_HELD_BYTES
 from nbperf.speedups.graphs.step_audit import Recorder, StepAudit
 from nbperf.speedups.graphs.step_graph import Pass, StepGraph
 from nbperf.speedups.guard.call_trace import Strayed
 from nbperf.tools.fast.run_state import RunState
-from nbperf.tools.fast.trials import Timing
+from nbperf.tools.fast.trials import Timing, timed
 
 #: Branches are tried in the hope of saving this share of the wait for the GPU, and have to gain this much.
 _HOPED_SHARE, _BRANCH_GAIN = 0.25, 1.1
@@ -47,12 +46,7 @@ def _timing(graph: StepGraph, audit: StepAudit, one: Pass) -> Timing:
     found = []
     for _ in range(_TIMED_REPLAYS):
         with audit.trial(one) as own:
-            machine.synchronize()
-            began = clock()
-            graph(own)
-            launched = clock()
-            machine.synchronize()
-            found.append(Timing(clock() - began, launched - began))
+            found.append(timed(graph, own))
     return min(found)
 
 

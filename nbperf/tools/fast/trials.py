@@ -84,6 +84,16 @@ class Outcome:
         return max(found, default=0.0)
 
 
+def timed(run: Callable[..., object], *args: Any) -> Timing:
+    """From an idle GPU to an idle GPU."""
+    machine.synchronize()
+    began = clock()
+    run(*args)
+    launched = clock()
+    machine.synchronize()
+    return Timing(clock() - began, launched - began)
+
+
 def _is_enough(times: list[float]) -> bool:
     return len(times) > 2 or sum(times) >= _TIMING_S or (len(times) == 2 and max(times) < _ALIKE * min(times))
 
@@ -118,12 +128,7 @@ class Trials:
         self._activation_bytes = 0
         while len(found) < least or not _is_enough([each.total_s for each in found]):
             with self._audited.restoring(), fresh_casts():
-                machine.synchronize()
-                began = clock()
-                self._pass(run or recipe.run, recipe, watched=False)
-                launched = clock()
-                machine.synchronize()
-                found.append(Timing(clock() - began, launched - began))
+                found.append(timed(functools.partial(self._pass, watched=False), run or recipe.run, recipe))
         size = 2 * (self._activation_bytes + sum(each.nbytes for each in self._audited.weights))
         return sorted(found)[(len(found) - 1) // 2]._replace(bytes=size)
 
