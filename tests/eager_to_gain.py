@@ -42,7 +42,7 @@ def install(monkeypatch, step_graphs=False):
     monkeypatch.setattr(
         chooser.Chooser,
         "worth_recording",
-        lambda self, shape, _: self.store.sightings.share_to_come(shape) > 0 and self.store.can_record,
+        lambda self, shape, _: self.store.shape_counts.share_to_come(shape) > 0 and self.store.can_record,
     )
     monkeypatch.setattr(batch_source.BatchSource, "_left_s", 100.0)
     monkeypatch.setattr(batch_source.BatchSource, "_worker_count", 2)

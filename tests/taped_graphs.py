@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nbperf._compat import forks, graphs
+from nbperf._compat import graph_streams, graphs
 from nbperf.observe.usercode import is_ours
 from nbperf.speedups.guard import call_trace
 
@@ -92,4 +92,4 @@ def install(monkeypatch):
     monkeypatch.setattr(graphs, "side_stream", lambda device: contextlib.nullcontext())
     monkeypatch.setattr(graphs, "new_pool", object)
     monkeypatch.setattr(graphs, "record", _record)
-    monkeypatch.setattr(forks, "forked", _forked)
+    monkeypatch.setattr(graph_streams, "forked", _forked)

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from nbperf._compat import forks, graphs
+from nbperf._compat import graph_streams, graphs
 from nbperf.speedups.calls import Unfit
 from nbperf.speedups.graphs import branches
 
@@ -43,7 +43,7 @@ def device(graph_device):
 @contextlib.contextmanager
 def held_up(stream):
     """On a GPU, each operator on that stream starts late. The tape has the worst order as it is."""
-    forked = forks.forked
+    forked = graph_streams.forked
 
     @contextlib.contextmanager
     def slowly(device):
@@ -55,14 +55,14 @@ def held_up(stream):
             )
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(forks, "forked", slowly)
+        patch.setattr(graph_streams, "forked", slowly)
         yield
 
 
 @settings(max_examples=80, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     program=st.lists(st.tuples(st.sampled_from(list(OPERATIONS)), PLACES, PLACES), min_size=8, max_size=30),
-    slow=st.integers(0, forks.COUNT - 1),
+    slow=st.integers(0, graph_streams.COUNT - 1),
     mode=st.sampled_from([torch.no_grad, torch.inference_mode]),
 )
 def test_any_program_gives_the_results_that_it_gives_in_order(device, program, slow, mode):
@@ -95,7 +95,7 @@ def launches(monkeypatch):
         found.append((stream, sorted(after)))
         return work(), next(numbers)
 
-    monkeypatch.setattr(forks, "forked", lambda device: contextlib.nullcontext(launch))
+    monkeypatch.setattr(graph_streams, "forked", lambda device: contextlib.nullcontext(launch))
     return found
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbperf._compat import dispatch, forks
+from nbperf._compat import dispatch, graph_streams
 from nbperf.speedups.calls import Unfit
 
 #: The most memory that is kept from reuse because another branch may still need it.
@@ -79,9 +79,9 @@ class _Block:
 class _Scheduler:
     """An operator follows those that it shares memory with. Where that is in doubt, it runs alone."""
 
-    def __init__(self, launch: forks.Launch) -> None:
+    def __init__(self, launch: graph_streams.Launch) -> None:
         self._launch, self._count = launch, 0
-        self._last = [_Launched(0, branch, None, (0,) * forks.COUNT) for branch in range(forks.COUNT)]
+        self._last = [_Launched(0, branch, None, (0,) * graph_streams.COUNT) for branch in range(graph_streams.COUNT)]
         self._last_alone = self._last[0]
         self._blocks: dict[int, _Block] = {}
         self._held: dict[int, torch.UntypedStorage] = {}
@@ -146,7 +146,7 @@ class _Scheduler:
 @contextlib.contextmanager
 def branching(device: torch.device) -> Iterator[None]:
     """Inside the recording of a graph, which is of no use if this raises."""
-    with forks.forked(device) as launch, dispatch.EveryOperator(scheduler := _Scheduler(launch)):
+    with graph_streams.forked(device) as launch, dispatch.EveryOperator(scheduler := _Scheduler(launch)):
         yield
     if scheduler.problem:
         raise Unfit(scheduler.problem)

@@ -169,7 +169,7 @@ class Audited:
     #: The narrow layers that can run as one, where it ``attends``.
     narrow_layers: Groups
 
-    def fit(self, recipe: Recipe) -> Recipe:
+    def adapt(self, recipe: Recipe) -> Recipe:
         """With what fused attention needs to know of this call. No mask is fixed where a size can come from a value."""
         return recipe.anew(None if self.no_graph else self.guard.tensors, self.narrow_layers)
 

@@ -51,7 +51,7 @@ class Candidates:
 
     def take(self, audited: Audited) -> Recipe:
         recipe = self._recipes.pop(0)
-        return recipe if recipe.compiled else audited.fit(recipe)
+        return recipe if recipe.compiled else audited.adapt(recipe)
 
     def takes(self, call: Call) -> bool:
         """Whether the next can be tried on this call."""

@@ -153,7 +153,7 @@ class Chooser:
         assert self.replayed_s is not None
         if self.store and self._candidates.may_pay(self.plain.total_s, self.now_s):  # Its graphs would replace them.
             return False
-        to_come = self._rate.calls_left * self.store.sightings.share_to_come(shape)
+        to_come = self._rate.calls_left * self.store.shape_counts.share_to_come(shape)
         saving_s, cost_s = min(self.plain.total_s, self.eager.total_s) - self.replayed_s, self.store.recording_s
         if (1 + to_come) * saving_s < 1.5 * cost_s or not to_come or not self.store.can_record:
             return False

@@ -15,7 +15,7 @@ from nbperf.speedups.calls import Call
 from nbperf.speedups.graphs.module_audit import ModuleAudit
 from nbperf.speedups.graphs.module_graph import Gradients, ModuleGraph, Slot
 from nbperf.speedups.recipes import Recipe
-from nbperf.tools.fast.sightings import Sightings
+from nbperf.tools.fast.shape_counts import ShapeCounts
 
 #: So many calls of one module can be waiting for their backward pass. Further ones run as they are.
 _MOST_SLOTS = 8
@@ -75,7 +75,7 @@ class GraphStore:
         self._slots, self._memory = slots, memory
         self._graphs: dict[tuple[Hashable, Slot], ModuleGraph] = {}
         self._gradients: Gradients | None = None
-        self.sightings = Sightings()
+        self.shape_counts = ShapeCounts()
         #: What the last recording has taken.
         self.recording_s = 0.0
 
@@ -85,7 +85,7 @@ class GraphStore:
     def forget_graphs(self) -> None:
         self._graphs.clear()
         if torch.backends.cudnn.benchmark:
-            self.sightings = Sightings()
+            self.shape_counts = ShapeCounts()
 
     def clear(self) -> None:
         self._graphs, self._gradients = {}, None
@@ -101,7 +101,7 @@ class GraphStore:
 
     def find(self, shape: Hashable) -> ModuleGraph | None:
         """For a live call, which is counted."""
-        self.sightings.count(shape, has_graph=(graph := self.free_graph(shape)) is not None)
+        self.shape_counts.count(shape, has_graph=(graph := self.free_graph(shape)) is not None)
         return graph
 
     @property

@@ -152,7 +152,7 @@ class ModuleCalls:
             if self._audit.result.no_graph:
                 self.chooser.stop_graphs(*self._audit.result.no_graph)
             self.chooser.needs_trials |= self._audit.has_new_lines
-            self.chooser.recipe = self._audit.result.fit(self.chooser.recipe)
+            self.chooser.recipe = self._audit.result.adapt(self.chooser.recipe)
             if (sample := self.chooser.new_sample(call)) is not None:
                 return sample.watch(value)
         return value

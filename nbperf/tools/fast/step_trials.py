@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from nbperf._compat import cuda, forks
+from nbperf._compat import cuda, graph_streams
 from nbperf.speedups.calls import Unfit
 from nbperf.speedups.graphs.branches import MOST_HELD_BYTES
 from nbperf.speedups.graphs.step_audit import Recorder, StepAudit
@@ -74,7 +74,7 @@ class StepTrials:
             self._may_branch
             and _branches_may_pay(best.timing, audit.operators, passes_left, cost_s)
             and self._ledger.affords(cost_s, unsure=True)
-            and memory.has_room(device, forks.COUNT * best.timing.bytes + MOST_HELD_BYTES)
+            and memory.has_room(device, graph_streams.COUNT * best.timing.bytes + MOST_HELD_BYTES)
         ):
             return best
         with contextlib.suppress(Exception, Strayed):  # The first graph serves then.

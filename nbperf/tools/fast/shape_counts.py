@@ -12,7 +12,7 @@ _MOST_SHAPES = 4096
 _FEWEST_SHAPES = 8
 
 
-class Sightings:
+class ShapeCounts:
     def __init__(self) -> None:
         self._total = 0
         self._calls: collections.Counter[Hashable] = collections.Counter()

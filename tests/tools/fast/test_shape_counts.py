@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from nbperf.tools.fast.sightings import Sightings
+from nbperf.tools.fast.shape_counts import ShapeCounts
 
 
 def share_of_last(shapes):
-    sightings = Sightings()
+    shape_counts = ShapeCounts()
     for each in shapes:
-        sightings.count(each, has_graph=False)
-    return sightings.share_to_come(shapes[-1])
+        shape_counts.count(each, has_graph=False)
+    return shape_counts.share_to_come(shapes[-1])
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def test_under_cudnn_benchmark_a_new_shape_has_to_run_first(monkeypatch):
 
 
 def test_calls_that_a_graph_serves_ask_for_no_other():
-    sightings = Sightings()
+    shape_counts = ShapeCounts()
     for has_graph in (False, True, True, True, False):
-        sightings.count("a", has_graph)
-    assert sightings.share_to_come("a") == 1 / 5
+        shape_counts.count("a", has_graph)
+    assert shape_counts.share_to_come("a") == 1 / 5
